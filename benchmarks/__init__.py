@@ -1,0 +1,1 @@
+"""Side-by-side timings of pvit and its peers: `python -m benchmarks`."""

@@ -1,0 +1,1 @@
+"""Find the images that a classifier should not be trusted on."""

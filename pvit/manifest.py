@@ -1,0 +1,66 @@
+"""The JSON file that is written last in a folder and says what the folder holds."""
+
+import json
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from pvit.errors import PvitError
+from pvit.files import fingerprint, write_text
+
+
+class StaleError(PvitError):
+    """Stored work is missing, damaged or out of date. The message names the way to remake it."""
+
+    def __init__(self, path: Path, fault: str, remedy: str) -> None:
+        super().__init__(path, fault, remedy)
+
+    def __str__(self) -> str:
+        path, fault, remedy = self.args
+        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        return f"{shown} {fault}. {remedy}"
+
+
+class Manifest(BaseModel):
+    """Subclasses add their fields. `fingerprint` stands for all that the contents depend on."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    FILE: ClassVar[str] = "manifest.json"
+    VERSION: ClassVar[int] = 1
+
+    fingerprint: str
+
+    def write(self, folder: Path) -> None:
+        body = {"format_version": self.VERSION, **self.model_dump(mode="json")}
+        text = json.dumps({**body, "checksum": fingerprint(body)}, indent=1)
+        write_text(folder / self.FILE, text + "\n")
+
+    @classmethod
+    def read(cls, folder: Path, remedy: str, expect: str | None = None) -> Self:
+        """Read and check the manifest; with `expect`, its fingerprint too.
+
+        `remedy` is the sentence that ends each error, such as "Run `pipeline pack`."
+        """
+        try:
+            body = json.loads((folder / cls.FILE).read_bytes())
+            intact = body.pop("checksum") == fingerprint(body)
+        except (FileNotFoundError, NotADirectoryError):
+            raise StaleError(folder, "is missing or incomplete", remedy) from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            intact = False
+        if not intact:
+            raise StaleError(folder / cls.FILE, "is damaged", remedy)
+        if (version := body.pop("format_version", None)) != cls.VERSION:
+            raise PvitError(
+                f"{folder} has format version {version}, and this release of pvit reads "
+                f"version {cls.VERSION}. Upgrade pvit."
+            )
+        try:
+            manifest = cls.model_validate(body)
+        except ValueError:
+            raise StaleError(folder, "holds another kind of data", remedy) from None
+        if expect is not None and manifest.fingerprint != expect:
+            raise StaleError(folder, "is stale: it was made from other inputs or settings", remedy)
+        return manifest

@@ -1,0 +1,63 @@
+"""What a network gives for a batch of images, and the linear head between its two parts."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from pvit.errors import PvitError
+
+
+class Head(NamedTuple):
+    """`logits = features @ weight.T + bias`, with `weight` (C, D) and `bias` (C,)."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return torch.addmm(self.bias.to(features), features, self.weight.to(features).T)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Row-aligned arrays for N images, the same from a store as from a live batch.
+
+    `logits` and `prior_logits` are (N, C), `features` (N, D) and `labels` (N,), with -1 for an
+    image that has no label. NumPy arrays are accepted and become tensors.
+    """
+
+    logits: Tensor
+    features: Tensor
+    prior_logits: Tensor | None = None
+    labels: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        for name, array in self.arrays().items():
+            object.__setattr__(self, name, torch.as_tensor(array))
+        rows = {name: len(array) for name, array in self.arrays().items()}
+        if len(set(rows.values())) > 1:
+            raise PvitError(f"The arrays differ in their number of rows: {rows}.")
+
+    def __len__(self) -> int:
+        return len(self.logits)
+
+    def __getitem__(self, rows: Any) -> Self:
+        return self.map(lambda array: array[rows])
+
+    def arrays(self) -> dict[str, Tensor]:
+        """The arrays that are present, by name."""
+        named = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: array for name, array in named.items() if array is not None}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(**{name: function(array) for name, array in self.arrays().items()})
+
+    def to(self, device: torch.device | str) -> Self:
+        return self.map(lambda array: array.to(device))
+
+    @classmethod
+    def concatenate(cls, batches: Iterable[Self]) -> Self:
+        parts = [batch.arrays() for batch in batches]
+        return cls(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})

@@ -1,0 +1,266 @@
+"""Every setting, with its default and its description, written once."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    model_validator,
+)
+
+from stores.workspace import Workspace
+
+DEFAULT_PRIOR = "timm/vit_small_patch14_dinov2.lvd142m"
+RESERVED_NAMES = ("pvit", "viper", "auto", "mean", "mean-near", "mean-far")
+
+
+def _check_name(name: str) -> str:
+    """Names become folders and reach the shell through DVC, so they are kept plain."""
+    plain = name.replace("-", "").replace("_", "").replace(".", "")
+    if not (plain.isascii() and plain.isalnum() and name[0].isalnum() and len(name) <= 100):
+        raise ValueError(f"the name {name!r} may hold only letters, digits, '-', '_' and '.'")
+    if name in RESERVED_NAMES:
+        raise ValueError(f"the name {name!r} is reserved; choose another")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
+Share = Annotated[float, Field(ge=0, le=1)]
+OpenShare = Annotated[float, Field(gt=0, lt=1)]
+Count = Annotated[int, Field(ge=1)]
+Guidance = Literal["ce", "ed", "kl"]
+TrainedName = Literal["pvit", "viper"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                nearest = difflib.get_close_matches(str(key), cls.model_fields, 1, cutoff=0)
+                raise ValueError(f"unknown key {key!r}; did you mean {nearest[0]!r}?")
+        return values
+
+
+class Data(Section):
+    id: dict[Literal["train", "test"], str] = {}
+    """Paths of the known images. Without `test`, it is cut from `train`. Without `train`, the
+    priors' own heads are evaluated."""
+    ood: dict[Name, str] = {}
+    """Unknown images to measure against, as NAME: PATH. None are needed for a detector."""
+    near: list[Name] = []
+    """The OOD sets that resemble the known images. The others then count as far."""
+    fetch: list[Name] = []
+    """Data sets that `pipeline fetch` writes to datasets/NAME.tar, for use as paths above."""
+    root: str | None = None
+    """The folder that the paths in image lists start from. Unset: each list's own folder."""
+    val_share: OpenShare = 0.1
+    """Share of the training images that chooses the head's penalty and the detector."""
+    calibration_share: OpenShare = 0.1
+    """Share of the training images that sets the threshold, and serves nothing else."""
+    test_share: OpenShare = 0.1
+    """Share of the training images that becomes `test` when no test images are given."""
+    shard_size: Count = 256
+    """Images in a shard, and so rows in a Zarr chunk."""
+    max_unreadable: Share = 0.1
+    """Share of a source's images that may be unreadable before `pack` stops."""
+
+
+class Prior(Section):
+    model: str
+    """timm/NAME, torchvision/ARCHITECTURE[.WEIGHTS], transformers/REPO, or
+    factory/MODULE:FUNCTION for a function that returns your classifier."""
+    weights: str | None = None
+    """A local .safetensors, .pt or .pth state dict, in place of the published weights."""
+    classes: list[str] | str | None = None
+    """The head's class names in order, or a text file with one a line. Unset: the model's own,
+    or for your own weights the sorted class folders."""
+    size: Count | None = None
+    """Input size in pixels. Unset: `image_size`, or else the model's own."""
+    crop: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Share of the shorter side that the centre crop keeps. Unset: the model's own."""
+    mean: tuple[float, float, float] | None = None
+    """Channel means on a scale of 0 to 1. Unset: the model's own."""
+    std: tuple[float, float, float] | None = None
+    """Channel deviations on a scale of 0 to 1. Unset: the model's own."""
+
+
+class Scratch(Section):
+    width: Count = 384
+    """Width of a token."""
+    depth: Count = 12
+    """Number of blocks."""
+    heads: Count = 6
+    """Attention heads in a block."""
+    mlp_width: Count = 768
+    """Hidden width of a block's MLP."""
+    patch_size: Count = 16
+    """Side of a patch in pixels."""
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("width must be a multiple of heads")
+        return self
+
+
+class Train(Section):
+    networks: list[TrainedName] = ["pvit"]
+    """What to train: `pvit`, and `viper`, a plain ViT with the position-shuffle objective."""
+    prior: Name | None = None
+    """The prior whose logits PViT reads. Unset: the first."""
+    trunk: str = "prior"
+    """Where the weights start: `prior` (DINOv2-S if that is no plain timm ViT), `scratch`, or
+    timm/NAME."""
+    epochs: Annotated[int, Field(ge=0)] | None = None
+    """Passes over the training images; 0 trains nothing. Unset: chosen from their number."""
+    batch_size: Count = 16
+    """Images in a step, over all processes together."""
+    learning_rate: Annotated[float, Field(gt=0)] = 5e-5
+    """AdamW's peak rate. It rises linearly, then falls linearly to zero."""
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Share of the steps over which the rate rises."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    """AdamW's decay of the weight matrices."""
+    frozen: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    """Share of a pretrained trunk's blocks that stay fixed. The prior token enters after them."""
+    prior_token: bool = True
+    """Whether PViT gets the prior token. Without it, it is a plain ViT."""
+    alpha: Annotated[float, Field(ge=0)] = 0.1
+    """Scale of the prior token."""
+    prior_dropout: Share = 0.5
+    """Share of the training rows whose prior token is blanked, so that PViT reads the image."""
+    viper_weight: Annotated[float, Field(ge=0)] = 0.5
+    """Weight of the loss that asks for uniform predictions on position-shuffled images."""
+    viper_share: Annotated[float, Field(gt=0, le=1)] = 0.25
+    """Share of each batch that is also shown shuffled."""
+    scratch: Scratch = Scratch()
+    """The size of a trunk that is trained from scratch."""
+
+    @model_validator(mode="after")
+    def _check_viper(self) -> Self:
+        if "viper" in self.networks and not self.viper_weight:
+            raise ValueError("the network `viper` needs a viper_weight above 0")
+        return self
+
+
+class Score(Section):
+    detectors: list[str] | None = None
+    """The detectors in the table. Unset: all that suit each network."""
+    guidance: Guidance | None = None
+    """The one guidance that is shown, and that leads metrics.json. Unset: all three."""
+    bank_size: Count = 200_000
+    """Most training rows that the neighbour detectors keep."""
+    bootstrap: Count = 1000
+    """Resamples behind each 95% interval."""
+
+
+class Bundle(Section):
+    detector: str = "auto"
+    """`auto`, or NETWORK/DETECTOR such as pvit/pge-ed, or several joined by +."""
+    false_alarm_rate: OpenShare = 0.05
+    """Share of known images that may be called unknown. `detect` can override it."""
+
+
+class Runtime(Section):
+    device: str = "auto"
+    """`auto` (CUDA, then MPS, then the CPU) or a torch device."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` takes bfloat16 where the hardware computes in it. Heads stay in float32."""
+    batch_size: Count | None = None
+    """Images in an inference batch. Unset: chosen for the device."""
+    workers: Count | None = None
+    """Workers that decode images. Unset: chosen from the number of cores."""
+    processes: Count = 1
+    """Processes, one a GPU, that `precompute-priors`, `train` and `predict` start by torchrun."""
+
+
+class Config(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seeds the splits, the training and the intervals."""
+    image_size: Count | None = None
+    """Input size of every network. Unset: each uses its own, and DINOv2 uses 224."""
+    data: Data = Data()
+    """The images: folders, archives, WebDataset shards or lists."""
+    priors: Annotated[dict[Name, Prior], Field(min_length=1)] = {
+        "dinov2-s": Prior(model=DEFAULT_PRIOR)
+    }
+    """The frozen networks, by the name that they get in the results."""
+    train: Train = Train()
+    """How PViT and ViPER are trained."""
+    score: Score = Score()
+    """How detectors are compared."""
+    bundle: Bundle = Bundle()
+    """The detector that is deployed."""
+    runtime: Runtime = Runtime()
+    """How work uses the machine. A change here makes nothing stale."""
+
+    _root: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @model_validator(mode="after")
+    def _check_references(self) -> Self:
+        if self.train.prior is not None and self.train.prior not in self.priors:
+            raise ValueError(f"train.prior {self.train.prior!r} is not among {list(self.priors)}")
+        if unknown := [name for name in self.data.near if name not in self.data.ood]:
+            raise ValueError(f"data.near names {unknown}, which data.ood lacks")
+        return self
+
+    def at(self, root: Path) -> Self:
+        """The same settings for the workspace in the folder `root`."""
+        config = self.model_copy()
+        config._root = root.absolute()
+        return config
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace(self._root)
+
+    def path(self, text: str) -> Path:
+        """A path from the settings. Relative ones start at the workspace."""
+        return self._root / text
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The path of each source: `train`, `test` and `ood-NAME`."""
+        known: dict[str, str] = {name: path for name, path in self.data.id.items()}  # noqa: C416
+        return known | {f"ood-{name}": path for name, path in self.data.ood.items()}
+
+    @property
+    def splits(self) -> dict[str, str]:
+        """The source of each split."""
+        cut = ["train", "val", "calibration", "test"] if self.has_train else []
+        given = {source: source for source in self.sources if source != "train"}
+        return dict.fromkeys(cut, "train") | given
+
+    @property
+    def has_train(self) -> bool:
+        return "train" in self.data.id
+
+    @property
+    def guide(self) -> str:
+        """The name of the prior whose logits PViT reads."""
+        return self.train.prior or next(iter(self.priors))
+
+    @property
+    def trained(self) -> list[str]:
+        """The names of the networks that `train` makes."""
+        wanted = self.has_train and self.train.epochs != 0
+        return list(dict.fromkeys(self.train.networks)) if wanted else []
+
+    @property
+    def networks(self) -> list[str]:
+        return [*self.priors, *self.trained]

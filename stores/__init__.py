@@ -1,0 +1,1 @@
+"""What lies on disk: sources, shards, Zarr stores, manifests and checkpoints."""
