@@ -1,0 +1,122 @@
+"""The first half of packing: decode each image once, and set the sound ones aside on disk."""
+
+import hashlib
+import os
+import sqlite3
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from pvit.errors import PvitError
+from pvit.images import UnreadableImage, decode
+from stores.shards import content_digest
+from stores.sources import Item
+
+_BATCH_IMAGES = 128
+_BATCH_BYTES = 2**20
+_PENDING_BYTES = 2**28
+
+
+def screened(items: Iterable[Item], workers: int | None) -> Iterator[Item]:
+    """The items in their order, with `error` set on each that does not decode."""
+    workers = workers or _cores()
+    pending: deque[tuple[Future[list[Item]], int]] = deque()
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for batch, size in _batches(items):
+            pending.append((pool.submit(_screen, batch), size))
+            while len(pending) > 2 * workers or sum(size for _, size in pending) > _PENDING_BYTES:
+                yield from pending.popleft()[0].result()
+        while pending:
+            yield from pending.popleft()[0].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _batches(items: Iterable[Item]) -> Iterator[tuple[list[Item], int]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += len(item.data)
+        if len(batch) == _BATCH_IMAGES or size >= _BATCH_BYTES:
+            yield batch, size
+            batch, size = [], 0
+    yield batch, size
+
+
+def _screen(batch: list[Item]) -> list[Item]:
+    for position, item in enumerate(batch):
+        try:
+            if item.error is None:
+                # At an eighth of its size a JPEG is still parsed to its last byte.
+                decode(item.data, side=1)
+        except UnreadableImage as error:
+            batch[position] = replace(item, data=b"", error=str(error))
+    return batch
+
+
+class Row(NamedTuple):
+    path: str
+    label: str | None
+    digest: str
+    offset: int
+    size: int
+
+
+class Spool:
+    """Images in one file and their rows in SQLite, so that memory is the same for any number."""
+
+    def __init__(self, table: sqlite3.Connection, images: BinaryIO, seed: int) -> None:
+        self._table, self._images, self._seed = table, images, seed
+        # With the index in place from the start SQLite never sorts, so it needs no temporary files.
+        table.executescript("""
+            PRAGMA journal_mode = OFF;
+            PRAGMA synchronous = OFF;
+            CREATE TABLE images (path, label, digest, offset, size, rank);
+            CREATE INDEX shuffled ON images (rank);
+            BEGIN;
+        """)
+
+    def add(self, item: Item) -> None:
+        digest = content_digest(item.data)
+        rank = hashlib.sha256(f"{self._seed}:{digest}".encode()).digest()[:16]
+        row = (item.path, item.label, digest, self._images.tell(), len(item.data), rank)
+        self._table.execute("INSERT INTO images VALUES (?, ?, ?, ?, ?, ?)", row)
+        self._images.write(item.data)
+
+    def in_order(self) -> Iterator[Row]:
+        return self._rows("rowid")
+
+    def shuffled(self) -> Iterator[list[Row]]:
+        """Groups of identical images, in an order that only the seed and their bytes decide."""
+        for _, copies in groupby(self._rows("rank, rowid"), key=lambda row: row.digest):
+            yield list(copies)
+
+    def read(self, row: Row) -> bytes:
+        self._images.seek(row.offset)
+        return self._images.read(row.size)
+
+    def _rows(self, order: str) -> Iterator[Row]:
+        query = f"SELECT path, label, digest, offset, size FROM images ORDER BY {order}"
+        return map(Row._make, self._table.execute(query))
+
+
+@contextmanager
+def spooling(scratch: Path, seed: int) -> Iterator[Spool]:
+    with (scratch / "images").open("w+b") as images:
+        table = sqlite3.connect(scratch / "rows.sqlite")
+        try:
+            yield Spool(table, images, seed)
+        except sqlite3.OperationalError as error:
+            raise PvitError(f"Cannot write in {scratch}: {error}.") from error
+        finally:
+            table.close()

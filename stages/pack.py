@@ -1,0 +1,194 @@
+"""The `pack` stage: each source of images becomes shards, unless its shards are current."""
+
+import hashlib
+import logging
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pvit.errors import PvitError
+from pvit.files import fingerprint, remove, write_text
+from pvit.manifest import StaleError
+from stages import fetch, splits
+from stages.config import Config
+from stages.packing import pack_items, settings
+from stores.shards import REMEDY, Shard, SourceManifest, Split
+from stores.sources import Location, Source, open_source
+
+__all__ = ["open_splits", "pack_items", "run"]
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config, sources: Sequence[str] | None = None) -> None:
+    """Pack the named sources. By default pack all, and remove those that are no longer listed."""
+    if not config.sources:
+        raise PvitError("No images are set. Give data.id.train or data.id.test in params.yaml.")
+    names = list(config.sources if sources is None else sources)
+    _check_names("source", names, config.sources)
+    for name in names:
+        _fetch_if_missing(config, name)
+    opened = {name: _open(config, name) for name in names}
+    for name, source in opened.items():
+        _pack(config, name, source)
+    if sources is None:
+        for folder in config.workspace.shards("train").parent.glob("*/"):
+            if folder.name not in config.sources:
+                remove(folder)
+                remove(_stamp_file(config, folder.name))
+
+
+def open_splits(config: Config, names: Iterable[str] | None = None) -> dict[str, Split]:
+    """The named splits, by default all. The source images are not needed."""
+    wanted = list(config.splits if names is None else names)
+    _check_names("split", wanted, config.splits)
+    sources = dict.fromkeys(config.splits[name] for name in wanted)
+    manifests = {source: _manifest(config, source) for source in sources}
+    if "train" in manifests and "test" in manifests:
+        splits.check_test_classes(manifests["train"].classes, manifests["test"].classes)
+    opened = {}
+    for name in wanted:
+        source = config.splits[name]
+        opened[name] = manifests[source].split(config.workspace.shards(source), name)
+        for shard in opened[name].shards:
+            shard.check_size()
+    return opened
+
+
+def _check_names(kind: str, names: list[str], known: dict[str, str]) -> None:
+    for name in names:
+        if name not in known:
+            raise PvitError(f"There is no {kind} {name!r}. The settings give: {', '.join(known)}.")
+
+
+def _manifest(config: Config, name: str) -> SourceManifest:
+    folder = config.workspace.shards(name)
+    manifest = SourceManifest.read(folder, REMEDY)
+    if manifest.settings != settings(config, name) or name not in manifest.splits:
+        raise StaleError(folder, "is stale: it was packed with other settings", REMEDY)
+    return manifest
+
+
+def _fetch_if_missing(config: Config, name: str) -> None:
+    path = config.path(config.sources[name])
+    if path.stem in fetch.DATASETS and path == config.workspace.dataset(path.stem):
+        fetch.run(config, [path.stem])
+
+
+def _open(config: Config, name: str) -> Source:
+    shown, root, workspace = config.sources[name], config.data.root, config.workspace
+    own = (workspace.root, workspace.artifacts, workspace.results, workspace.dataset("any").parent)
+    return open_source(
+        Location(config.path(shown), shown, None if root is None else config.path(root), root, own)
+    )
+
+
+def _pack(config: Config, name: str, source: Source) -> None:
+    listing = _listing(source)
+    manifest = _current(config, name, listing)
+    if manifest and _is_sound(manifest, config, name):
+        if name == "train":
+            sizes = {split: sum(r.rows for r in rows) for split, rows in manifest.splits.items()}
+            splits.check_sizes(sizes, manifest.rows, len(manifest.classes), config)
+        log.info(f"{name}: the shards are current.")
+        return
+    other = _counterpart(config, name)
+    census = source.census()
+    if census:
+        _check_early(census, other, config, name)
+    pack_items(source.items(), config, name, census.total() if census else None)
+    manifest = _manifest(config, name)
+    write_text(_stamp_file(config, name), fingerprint(listing, manifest.fingerprint))
+    if other:
+        train, test = (manifest, other) if name == "train" else (other, manifest)
+        splits.check_test_classes(train.classes, test.classes)
+        _report_overlap(train, test, config)
+
+
+def _listing(source: Source) -> str:
+    """A digest of the source's names, sizes and times, which shows a change without reading."""
+    digest = hashlib.sha256()
+    for path in source.files():
+        try:
+            status = path.stat()
+            state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            state = oct(status.st_mode) if stat.S_ISDIR(status.st_mode) else state
+        except (OSError, ValueError):
+            state = "missing"
+        digest.update(os.fsencode(f"{path}\0{state}\0"))
+    return digest.hexdigest()
+
+
+def _stamp_file(config: Config, name: str) -> Path:
+    return config.workspace.work / "pack" / f"{name}.stamp"
+
+
+def _current(config: Config, name: str, listing: str) -> SourceManifest | None:
+    """The manifest, if it was made with these settings from the files as they are now."""
+    try:
+        manifest, stamp = _manifest(config, name), _stamp_file(config, name).read_bytes()
+    except (StaleError, FileNotFoundError):
+        return None
+    return manifest if stamp == fingerprint(listing, manifest.fingerprint).encode() else None
+
+
+def _is_sound(manifest: SourceManifest, config: Config, name: str) -> bool:
+    try:
+        manifest.verify(config.workspace.shards(name))
+    except StaleError as error:
+        path, fault, _ = error.args
+        log.warning(f"{name}: {path.name} {fault}; packing again.")
+        return False
+    return manifest.unreadable / (manifest.rows + manifest.unreadable) <= config.data.max_unreadable
+
+
+def _counterpart(config: Config, name: str) -> SourceManifest | None:
+    """The manifest of `test` for `train` and the reverse, if it is current.
+
+    A stale one is compared with this one when its own turn comes.
+    """
+    other = {"train": "test", "test": "train"}.get(name)
+    if other not in config.sources or not _stamp_file(config, other).exists():
+        return None
+    try:
+        return _current(config, other, _listing(_open(config, other)))
+    except PvitError:
+        return None
+
+
+def _check_early(
+    census: Counter[str | None], other: SourceManifest | None, config: Config, name: str
+) -> None:
+    """Raise the errors that the names of the files already show."""
+    counts = {label: count for label, count in census.items() if label is not None and count}
+    if name == "train":
+        splits.check_classes(census, config.sources[name])
+        splits.plan(counts, config)
+        splits.check_test_classes(counts, other.classes if other else [])
+    elif other:
+        splits.check_test_classes(other.classes, counts)
+
+
+def _report_overlap(train: SourceManifest, test: SourceManifest, config: Config) -> None:
+    try:
+        known = _contents(train.shards(config.workspace.shards("train")))
+        tested = _contents(test.shards(config.workspace.shards("test")))
+    except StaleError:
+        return  # Packing the damaged side repairs it, and reports then.
+    known.sort()
+    nearest = known[np.searchsorted(known, tested).clip(max=len(known) - 1)]
+    if shared := int((nearest == tested).sum()):
+        log.warning(
+            f"{shared:,} of the {test.rows:,} test images are also among the training images, "
+            "byte for byte. They make the test figures look better than they are."
+        )
+
+
+def _contents(shards: list[Shard]) -> np.ndarray:
+    """The first 64 bits of each image's digest."""
+    prefixes = (int(digest[:16], 16) for shard in shards for digest in shard.index().digests)
+    return np.fromiter(prefixes, np.uint64)

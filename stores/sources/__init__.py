@@ -1,0 +1,46 @@
+"""Images from wherever users keep them, as one stream of items."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pvit.errors import PvitError
+from stores.sources.base import Item, Location, Source
+from stores.sources.csv_list import CsvList
+from stores.sources.folder import Folder
+from stores.sources.image_file import ImageFile
+from stores.sources.openood_list import OpenOodList
+from stores.sources.tar_archive import TarArchive
+from stores.sources.web_shards import ShardFolder, WebShard
+from stores.sources.zip_archive import ZipArchive
+
+__all__ = ["Item", "Location", "Source", "open_source", "read_source", "watched_paths"]
+
+FORMATS: tuple[type[Source], ...] = (
+    ShardFolder,
+    Folder,
+    WebShard,
+    TarArchive,
+    ZipArchive,
+    CsvList,
+    OpenOodList,
+    ImageFile,
+)
+"""The first that matches is taken."""
+
+
+def open_source(location: Location) -> Source:
+    try:
+        location.path.stat()
+    except OSError as error:
+        raise PvitError(f"Cannot read {location.shown}: {error.strerror}.") from None
+    return next(source for kind in FORMATS if (source := kind(location)).matches())
+
+
+def read_source(path: Path, shown: str | None = None, root: Path | None = None) -> Iterator[Item]:
+    """Stream the images at `path`, which outputs call `shown`. Paths in lists start at `root`."""
+    return open_source(Location(path, shown or str(path), root)).items()
+
+
+def watched_paths(path: Path, root: Path | None) -> list[Path]:
+    """For a list, the few folders or files that hold its images. For other sources, none."""
+    return open_source(Location(path, str(path), root)).watched()

@@ -1,0 +1,86 @@
+"""A table of paths and labels, as a script or a spreadsheet saves it."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from pvit.errors import PvitError
+from stores.sources.base import is_image, written_label
+from stores.sources.image_list import ImageList
+
+PATH_HEADERS = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img")
+LABEL_HEADERS = ("label", "class", "classname", "category", "target", "labels")
+_LINES_BEFORE_HEADER = 20
+
+
+class Layout(NamedTuple):
+    skipped: int
+    """Lines before the first image."""
+    delimiter: str
+    path: int
+    label: int | None
+    width: int
+
+
+class CsvList(ImageList):
+    SUFFIXES = (".csv", ".tsv")
+
+    def rows(self) -> Iterator[tuple[str, str | None]]:
+        layout = self._layout()
+        lines = islice(self.lines(), layout.skipped, None)
+        reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
+        for row in self._checked(reader):
+            cells = [cell.strip() for cell in row] + [""] * layout.width
+            if not any(cells):
+                continue
+            path = cells[layout.path]
+            where = f"{self.at.shown}, line {layout.skipped + reader.line_num}"
+            if not path:
+                raise PvitError(f"{where} has no path.")
+            if any(cells[layout.width :]):
+                raise PvitError(
+                    f"{where} has more than {layout.width} cells. "
+                    f"Put quotes round a cell that holds {layout.delimiter!r}."
+                )
+            if any("\n" in cells[column] for column in (layout.path, layout.label or 0)):
+                raise PvitError(f"{where} ends a cell of several lines. Is a quote left open?")
+            if _key(path) not in PATH_HEADERS:
+                yield path, None if layout.label is None else written_label(cells[layout.label])
+
+    def _layout(self) -> Layout:
+        """Find the header row, or else a first row of the form `path` or `path,label`."""
+        for number, line in enumerate(islice(self.lines(), _LINES_BEFORE_HEADER)):
+            splits = {
+                delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                for delimiter in sorted(",;\t|", key=lambda delimiter: delimiter not in line)
+            }
+            for delimiter, cells in splits.items():
+                keys = [_key(cell) for cell in cells]
+                if (path := _column(keys, PATH_HEADERS)) is not None and not any(
+                    is_image(cell.strip()) for cell in cells
+                ):
+                    return Layout(
+                        number + 1, delimiter, path, _column(keys, LABEL_HEADERS), len(keys)
+                    )
+            for delimiter, cells in splits.items():
+                if cells and is_image(cells[0].strip()) and not any(cells[2:]):
+                    return Layout(number, delimiter, 0, 1, 2)
+        raise PvitError(
+            f"{self.at.shown} has no column of image paths. Start it with the row `path,label`."
+        )
+
+    def _checked(self, rows: Iterator[list[str]]) -> Iterator[list[str]]:
+        try:
+            yield from rows
+        except csv.Error as error:
+            raise PvitError(f"{self.at.shown} is not valid CSV: {error}.") from None
+
+
+def _key(header: str) -> str:
+    return re.sub(r"[\s_#-]", "", header).lower()
+
+
+def _column(keys: list[str], names: tuple[str, ...]) -> int | None:
+    return next((keys.index(name) for name in names if name in keys), None)
