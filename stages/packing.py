@@ -82,7 +82,8 @@ def _take_in(
     """Spool the usable images and list the others. Returns the images by label, and the rest."""
     shown = config.sources.get(source, source)
     counts: Counter[str | None] = Counter()
-    unreadable, examples = 0, []
+    examples: list[str] = []
+    unreadable = classless = 0
     checked = screened(items, config.runtime.workers)
     with (
         (folder / UNREADABLE).open("w", encoding="utf-8", newline="") as listing,
@@ -91,7 +92,9 @@ def _take_in(
         for item in bar:
             if source.startswith("ood-"):
                 item = Item(item.path, None, item.data, item.error)
-            error = item.error or ("has no class" if source == "train" and not item.label else None)
+            error = item.error
+            if error is None and source == "train" and item.label is None:
+                error, classless = "has no class", classless + 1
             counts[item.label] += error is None
             if error is None:
                 spool.add(item)
@@ -101,11 +104,11 @@ def _take_in(
             unreadable += 1
             if len(examples) < 3:
                 examples.append(f"{item.path!r} ({error})")
-            elif total and unreadable / total > config.data.max_unreadable and unreadable > 1000:
-                break
+            elif total and unreadable > max(1000, total * config.data.max_unreadable):
+                break  # No later image can bring the share back under the limit.
     if not counts:
         raise PvitError(f"{shown} holds no images, and at least 1 is needed.")
-    if source == "train" and list(counts) == [None] and "has no class" in "".join(examples):
+    if classless and list(counts) == [None]:
         splits.check_classes(counts, shown)
     seen = counts.total() + unreadable
     if unreadable / seen > config.data.max_unreadable or not counts.total():

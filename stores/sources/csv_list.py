@@ -65,7 +65,7 @@ class CsvList(ImageList):
                         number + 1, delimiter, path, _column(keys, LABEL_HEADERS), len(keys)
                     )
             for delimiter, cells in splits.items():
-                if cells and is_image(cells[0].strip()) and not any(cells[2:]):
+                if cells and is_image(cells[0].strip()):
                     return Layout(number, delimiter, 0, 1, 2)
         raise PvitError(
             f"{self.at.shown} has no column of image paths. Start it with the row `path,label`."
