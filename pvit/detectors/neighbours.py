@@ -1,0 +1,120 @@
+"""Detectors that search a bank of training features: exactly, in blocks, and once for them all."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from pvit.detectors.base import Detector
+from pvit.detectors.numerics import energy, unit, wide
+from pvit.detectors.reference import Reference
+from pvit.detectors.statistics import Bank
+
+# With 512 queries, a tile of similarities takes 25 MB.
+TILE_ROWS = 12_288
+
+
+class Neighbours(Detector):
+    """Scores a row from its k largest similarities to the bank, (M, D) of unit length."""
+
+    needs_fit = True
+    statistics = (Bank,)
+    fitted: ClassVar[tuple[str, ...]] = ("bank", "ranks")
+
+    bank: Tensor
+    ranks: Tensor  # 1 to k. As a shape, the fitted k is saved with the state and fixed in a trace.
+
+    def similarities(self, cosines: Tensor, tile: slice) -> Tensor:
+        """What neighbours are ranked by, given the cosines (N, T) to those rows of the bank."""
+        return cosines
+
+    def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
+        """The score (N,), from the k largest similarities (N, k) in any order."""
+        raise NotImplementedError
+
+    def forward(
+        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
+    ) -> Tensor:
+        return search([self], logits, features)[:, 0]
+
+    def shares_bank(self, other: "Neighbours", compare: bool) -> bool:
+        """Whether both hold one tensor or, if it is worth it to `compare`, equal copies."""
+        ours, theirs = self.bank, other.bank
+        if ours.device != theirs.device or ours.shape != theirs.shape:
+            return False
+        return ours.data_ptr() == theirs.data_ptr() or (compare and torch.equal(ours, theirs))
+
+
+def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) -> Tensor:
+    """Scores (N, len(detectors)) of detectors with the same bank, from one product with it."""
+    bank = detectors[0].bank
+    queries = unit(features)
+    candidates: list[list[Tensor]] = [[] for _ in detectors]
+    for start in range(0, len(bank), TILE_ROWS):
+        tile = slice(start, start + TILE_ROWS)
+        cosines = queries @ bank[tile].T
+        for detector, found in zip(detectors, candidates, strict=True):
+            found.append(_largest(detector.similarities(cosines, tile), len(detector.ranks)))
+    scores = [
+        detector.confidence(wide(_largest(torch.cat(found, 1), len(detector.ranks))), logits)
+        for detector, found in zip(detectors, candidates, strict=True)
+    ]
+    return torch.stack(scores, 1)
+
+
+def _largest(values: Tensor, k: int) -> Tensor:
+    return values.topk(min(k, values.shape[1]), sorted=False).values
+
+
+def _bank_state(bank: Bank, k: int) -> dict[str, Tensor]:
+    ranks = torch.arange(1, min(k, len(bank.features)) + 1, device=bank.features.device)
+    return {"bank": bank.features, "ranks": ranks}
+
+
+class NearestNeighbour(Neighbours):
+    """Minus the distance from `z / ‖z‖` to its k-th nearest in the bank (Sun et al., ICML 2022).
+
+    `k` defaults to 50, or to half the bank's rows of the rarest class where that is less, so that
+    the k-th neighbour can still be of the row's own class.
+    """
+
+    name = "knn"
+
+    def __init__(self, k: int | None = None) -> None:
+        super().__init__()
+        self.require(
+            k is None or (isinstance(k, int) and k >= 1), "k must be a whole number from 1"
+        )
+        self.k = k
+
+    def learn(self, reference: Reference) -> dict[str, Tensor]:
+        bank = reference[Bank]
+        return _bank_state(bank, self.k or min(50, max(bank.rarest // 2, 1)))
+
+    def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
+        return -(2 - 2 * largest.amin(1)).abs().sqrt()
+
+
+class NeighbourGuided(Neighbours):
+    """`E` times the mean of the k largest `E_i · cos(z, z_i)` (Park et al., arXiv 2309.14888)."""
+
+    name = "nnguide"
+    fitted = (*Neighbours.fitted, "energies")
+
+    energies: Tensor
+
+    def __init__(self, k: int = 10) -> None:
+        super().__init__()
+        self.require(isinstance(k, int) and k >= 1, "k must be a whole number from 1")
+        self.k = k
+
+    def learn(self, reference: Reference) -> dict[str, Tensor]:
+        bank = reference[Bank]
+        return _bank_state(bank, self.k) | {"energies": bank.energies}
+
+    def similarities(self, cosines: Tensor, tile: slice) -> Tensor:
+        return cosines * self.energies[tile]
+
+    def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
+        return energy(logits) * largest.mean(1)
