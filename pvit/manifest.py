@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -32,10 +32,17 @@ class Manifest(BaseModel):
 
     fingerprint: str
 
-    def write(self, folder: Path) -> None:
+    def sealed(self) -> dict[str, Any]:
+        """The fields, with the format version and a checksum."""
         body = {"format_version": self.VERSION, **self.model_dump(mode="json")}
-        text = json.dumps({**body, "checksum": fingerprint(body)}, indent=1)
-        write_text(folder / self.FILE, text + "\n")
+        return {**body, "checksum": fingerprint(body)}
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / self.FILE, json.dumps(self.sealed(), indent=1) + "\n")
+
+    @classmethod
+    def _load(cls, folder: Path) -> Any:
+        return json.loads((folder / cls.FILE).read_bytes())
 
     @classmethod
     def read(cls, folder: Path, remedy: str, expect: str | None = None) -> Self:
@@ -44,7 +51,7 @@ class Manifest(BaseModel):
         `remedy` is the sentence that ends each error, such as "Run `pipeline pack`."
         """
         try:
-            body = json.loads((folder / cls.FILE).read_bytes())
+            body = cls._load(folder)
             intact = body.pop("checksum") == fingerprint(body)
         except (FileNotFoundError, NotADirectoryError):
             raise StaleError(folder, "is missing or incomplete", remedy) from None

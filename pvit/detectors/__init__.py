@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pvit.detectors import gaussian, geometry, guided, logits, neighbours, shaping, vim
+from pvit.detectors import gaussian, geometry, guided, logits, neighbours, shaping, smoothed, vim
 from pvit.detectors.base import Detector, Unsuitable
 from pvit.detectors.reference import Reference
 from pvit.errors import PvitError
@@ -38,6 +38,9 @@ DETECTORS: dict[str, type[Detector]] = {
         shaping.Scaled,
         geometry.BoundaryDistance,
         geometry.CollapseProximity,
+        smoothed.ShrunkMahalanobis,
+        smoothed.ShrunkRelativeMahalanobis,
+        smoothed.MeanNeighbour,
     )
 }
 

@@ -63,14 +63,14 @@ class Mahalanobis(Gaussian):
         if moments.unlabelled:
             raise Unsuitable(f"{self.name} needs a label for every training row.")
         centre = moments.mean.float()
-        whitener = whitening(moments.pooled, self.floor(moments))
+        whitener = self.whiten(moments.pooled, moments)
         means = (moments.class_means - centre) @ whitener.double()
         return {"centre": centre, "whitener": whitener, "means": means}
 
     @staticmethod
-    def floor(moments: Moments) -> float:
+    def whiten(covariance: Tensor, moments: Moments) -> Tensor:
         freedom = moments.rows - len(moments.class_means)
-        return variance_floor(moments.pooled, freedom, moments.noise)
+        return whitening(covariance, variance_floor(moments.pooled, freedom, moments.noise))
 
     def forward(
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
@@ -99,7 +99,7 @@ class RelativeMahalanobis(Mahalanobis):
     def learn(self, reference: Reference) -> dict[str, Tensor]:
         moments = reference[self.statistics[0]]
         # Under one floor for both, a direction in which no row varies cancels.
-        background = whitening(moments.total, self.floor(moments))
+        background = self.whiten(moments.total, moments)
         return super().learn(reference) | {"background": background}
 
     def forward(

@@ -1,0 +1,110 @@
+"""Build the model that a spec names, with no weights, no download and no code of the spec's own."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import timm
+import torchvision
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from pvit.errors import PvitError
+from pvit.networks.spec import NetworkSpec
+
+Factories = Mapping[str, Callable[[], nn.Module]]
+
+# A spec may come from a stranger's bundle, and other arguments can name files or addresses.
+SHAPE_ARGUMENTS = {"num_classes", "img_size", "image_size", "aux_logits", "transform_input"}
+
+
+class TransformersModel(nn.Module):
+    """A transformers classifier that takes pixels of any size and gives a plain tensor."""
+
+    def __init__(self, model: Any, size: int) -> None:
+        super().__init__()
+        self.model = model
+        adapts = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        resized = adapts and size != getattr(model.config, "image_size", size)
+        self.options = {"interpolate_pos_encoding": True} if resized else {}
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.model(pixels, **self.options).logits
+
+
+def import_transformers() -> ModuleType:
+    try:
+        import transformers
+    except ImportError:
+        raise PvitError("This prior needs pvit's `transformers` extra: install it.") from None
+    return transformers
+
+
+def _shape_arguments(spec: NetworkSpec) -> dict[str, Any]:
+    if refused := sorted(set(spec.arguments) - SHAPE_ARGUMENTS):
+        raise PvitError(f"The network {spec.architecture} has unknown arguments: {refused}.")
+    return spec.arguments
+
+
+def _timm(spec: NetworkSpec) -> nn.Module:
+    if not timm.is_model(spec.architecture) or ":" in spec.architecture:
+        raise PvitError(f"This release of timm has no model {spec.architecture!r}.")
+    return timm.create_model(spec.architecture, **_shape_arguments(spec))
+
+
+def _torchvision(spec: NetworkSpec) -> nn.Module:
+    if spec.architecture not in torchvision.models.list_models(torchvision.models):
+        raise PvitError(f"torchvision has no classifier {spec.architecture!r}.")
+    return torchvision.models.get_model(spec.architecture, **_shape_arguments(spec))
+
+
+def _transformers(spec: NetworkSpec) -> nn.Module:
+    transformers = import_transformers()
+    # Such keys can name kernels or backbones for transformers to download.
+    barred = ("implementation", "auto_map", "backbone", "pretrained", "model_args", "kernel_config")
+    settings = {
+        key: value
+        for key, value in spec.arguments.items()
+        if not any(word in key for word in barred) and key != "model_type"
+    }
+    if spec.architecture == "timm_wrapper":
+        raise PvitError("Name this model as timm/NAME, not through transformers.")
+    config = transformers.AutoConfig.for_model(spec.architecture, **settings)
+    classifier = transformers.AutoModelForImageClassification
+    model = classifier.from_config(config, trust_remote_code=False).float()
+    return TransformersModel(model, spec.preprocessing.size)
+
+
+def _scratch(spec: NetworkSpec) -> nn.Module:
+    size = spec.arguments
+    return VisionTransformer(
+        img_size=spec.preprocessing.size,
+        patch_size=size["patch_size"],
+        embed_dim=size["width"],
+        depth=size["depth"],
+        num_heads=size["heads"],
+        mlp_ratio=size["mlp_width"] / size["width"],
+        num_classes=0,
+    )
+
+
+BUILDERS = {
+    "timm": _timm,
+    "torchvision": _torchvision,
+    "transformers": _transformers,
+    "scratch": _scratch,
+}
+
+
+def build(spec: NetworkSpec, factories: Factories | None = None) -> nn.Module:
+    """A factory's model is built only by the function that the caller gives under its name."""
+    if spec.library != "factory":
+        return BUILDERS[spec.library](spec)
+    if not factories or spec.architecture not in factories:
+        raise PvitError(
+            f"This network is built by your own function {spec.architecture!r}, which is run "
+            f"only if you pass it: `--factory FILE.py:{spec.architecture}`, or `factories=` "
+            "in Python."
+        )
+    return factories[spec.architecture]()

@@ -1,0 +1,61 @@
+"""The JSON that rebuilds a network offline. Reading it needs no torch."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from pvit.files import file_digest, fingerprint
+from pvit.manifest import Manifest, StaleError
+from pvit.preprocessing import Preprocessing
+
+WEIGHTS_FILE = "weights.safetensors"
+
+# For `train` and `val`, the points of a trained network's learning curves.
+Curves = dict[str, list[dict[str, int | float]]]
+
+
+class PriorToken(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    alpha: float
+    block: int
+    """The number of blocks that run before the token joins."""
+
+
+class NetworkSpec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    library: Literal["timm", "torchvision", "transformers", "factory", "scratch"]
+    architecture: str
+    arguments: dict[str, Any] = {}
+    cut: list[str] = []
+    """The layers of the library's model that formed its head, and are taken out."""
+    preprocessing: Preprocessing
+    width: int = 0
+    classes: list[str] = []
+    prior: str | None = None
+    """The name of the network whose logits come with this one's outputs."""
+    token: PriorToken | None = None
+
+
+class NetworkManifest(Manifest):
+    spec: NetworkSpec
+    weights: str
+    """The digest of the weights file."""
+    body: str
+    """Stands for the function from an image to its features: a new head leaves it as it is."""
+    settings: dict[str, Any] = {}
+    files: dict[str, str] = {}
+    """Digests of the user's files that the network was made from, by their role."""
+    curves: Curves = {}
+
+    @property
+    def identity(self) -> str:
+        """Stands for the whole function from an image to its logits."""
+        return fingerprint(self.spec.model_dump(mode="json"), self.weights)
+
+    def verify(self, folder: Path, remedy: str) -> None:
+        path = folder / WEIGHTS_FILE
+        if not path.is_file() or file_digest(path) != self.weights:
+            raise StaleError(path, "is missing or damaged", remedy)

@@ -1,0 +1,29 @@
+"""Work ahead in threads, so that decoding overlaps compute. Pillow releases the GIL."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+def prefetch(
+    function: Callable[[Task], Result], tasks: Iterable[Task], workers: int | None = None
+) -> Iterator[Result]:
+    """`map(function, tasks)` in order, with at most `workers + 1` results held at a time."""
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    workers = workers or min(16, max(1, (os.cpu_count() or 1) // processes))
+    pending: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for task in tasks:
+            pending.append(pool.submit(function, task))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

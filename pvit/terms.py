@@ -1,0 +1,49 @@
+"""The description of a chosen detector: which scores are summed, and why. It needs no torch."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from pvit.manifest import Manifest
+
+
+class Term(BaseModel):
+    """One detector on one network, standardised on known images."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    network: str
+    detector: str
+    weight: float = 1.0
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    def __str__(self) -> str:
+        return f"{'' if self.weight == 1 else f'{self.weight:g} × '}{self.network}/{self.detector}"
+
+    def standardised(self, known: Any) -> Self:
+        """With the mean and deviation of these scores of known images."""
+        deviation = float(known.std()) if len(known) > 1 else 0.0
+        return self.model_copy(update={"mean": float(known.mean()), "deviation": deviation or 1.0})
+
+    def scale(self, scores: Any) -> Any:
+        """This term's part of the sum, for an array or tensor of its detector's scores."""
+        return (scores - self.mean) * (self.weight / self.deviation)
+
+
+class Choice(Manifest):
+    """The detector that is deployed, and that the results call `auto`."""
+
+    terms: list[Term]
+    classifier: str
+    """The network whose prediction is an image's class."""
+    reason: str
+
+    @property
+    def formula(self) -> str:
+        return " + ".join(map(str, self.terms))
+
+    @property
+    def networks(self) -> list[str]:
+        """The networks that it reads. A PViT among them also needs its prior."""
+        return list(dict.fromkeys([self.classifier, *(term.network for term in self.terms)]))
