@@ -87,8 +87,8 @@ class Prior(Section):
     weights: str | None = None
     """A local .safetensors, .pt or .pth state dict, in place of the published weights."""
     classes: list[str] | str | None = None
-    """The head's class names in order, or a text file with one a line. Unset: the model's own,
-    or for your own weights the sorted class folders."""
+    """The head's class names in order, a text file with one a line, or `numbers` for 0, 1, 2...
+    Unset: the model's own, or for your own weights the sorted class folders."""
     size: Count | None = None
     """Input size in pixels. Unset: `image_size`, or else the model's own."""
     crop: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -148,6 +148,9 @@ class Train(Section):
     """Weight of the loss that asks for uniform predictions on position-shuffled images."""
     viper_share: Annotated[float, Field(gt=0, le=1)] = 0.25
     """Share of each batch that is also shown shuffled."""
+    logit_offset: float = 10.0
+    """Added to all logits at the start. It changes no prediction, but keeps the `ed` guidance from
+    being the distance between two nearly equal vectors."""
     scratch: Scratch = Scratch()
     """The size of a trunk that is trained from scratch."""
 

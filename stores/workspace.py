@@ -29,6 +29,14 @@ class Workspace:
         return self.root / ".work"
 
     @property
+    def parts(self) -> Path:
+        return self.work / "parts"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.work / "checkpoints"
+
+    @property
     def priors(self) -> Path:
         return self.artifacts / "priors"
 
@@ -52,7 +60,7 @@ class Workspace:
 
     @property
     def curves(self) -> Path:
-        return self.results / "curves.csv"
+        return self.results / "curves"
 
     def dataset(self, name: str) -> Path:
         """The archive that `pipeline fetch NAME` writes."""

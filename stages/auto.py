@@ -1,0 +1,149 @@
+"""Choose the detector that is deployed. Only the `train` and `val` splits are ever read here."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import torch
+
+from pvit.combination import Combination
+from pvit.detectors import create
+from pvit.errors import PvitError
+from pvit.terms import Choice, Term
+from stages.catalog import Catalog
+from stages.fitting import Fitter
+from stages.head import Sample, collect
+from stages.holdout import LEAST_CLASSES, rank_candidates
+from stages.scoring_inputs import choice_inputs
+
+FROZEN_SUM = ("fdbd", "rmds-shrunk", "knn")
+TUNED_SUM = ("fdbd", "mahalanobis-shrunk", "knn-mean")
+NO_FIT = "maxlogit"
+# Beside a fine-tuned network, the frozen one's say: it hedges against features that have collapsed.
+FROZEN_WEIGHT = 0.5
+# The points of held-out AUROC by which a candidate must lead the fixed sum. Less is often noise.
+MARGIN = 0.5
+HOLDOUT_ROWS = 6000
+
+
+def choose(catalog: Catalog, fitter: Fitter) -> Choice:
+    config = catalog.config
+    if config.bundle.detector != "auto":
+        terms = _named_terms(config.bundle.detector, config.networks)
+        reason = "It is set in bundle.detector."
+    elif not config.has_train:
+        terms = [Term(network=config.guide, detector=NO_FIT)]
+        reason = (
+            "With no training images nothing can be fitted or held out, so the choice is fixed."
+        )
+    else:
+        terms, reason = _choose_frozen(catalog)
+        tuned, why = _choose_tuned(catalog)
+        if tuned:
+            weight = FROZEN_WEIGHT * len(TUNED_SUM) / len(terms)
+            frozen = [term.model_copy(update={"weight": weight}) for term in terms]
+            terms = [*(Term(network=tuned, detector=name) for name in TUNED_SUM), *frozen]
+        reason = f"{why} {reason}".strip()
+    combination = fitter.combination(terms)
+    if len(terms) > 1:
+        terms = _standardise(catalog, combination)
+    return Choice(
+        fingerprint=choice_inputs(catalog),
+        terms=terms,
+        classifier=_classifier(catalog, terms),
+        reason=reason,
+    )
+
+
+def _named_terms(text: str, networks: Sequence[str]) -> list[Term]:
+    terms: list[Term] = []
+    # A plus that belongs to a name, as in rmds++, is followed by no network.
+    for part in re.split(r"\s*\+\s*(?=[\w.-]+/)", text.strip()):
+        network, _, detector = part.partition("/")
+        if network not in networks or not detector:
+            raise PvitError(
+                f"bundle.detector is `auto` or NETWORK/DETECTOR, with NETWORK one of "
+                f"{', '.join(networks)}; not {part!r}."
+            )
+        terms.append(Term(network=network, detector=create(detector).name))
+    return terms
+
+
+def _choose_frozen(catalog: Catalog) -> tuple[list[Term], str]:
+    config = catalog.config
+    classes = len(catalog.split("train").classes)
+    fixed = best = (tuple(config.priors), FROZEN_SUM)
+    reason = f"{classes} classes are too few to hold some out, so the prior's sum is the fixed one."
+    if classes >= LEAST_CLASSES:
+        samples = {
+            name: (_sample(catalog, name, "train", classes), _sample(catalog, name, "val", classes))
+            for name in config.priors
+        }
+        if ranking := rank_candidates(samples, classes, config.seed):
+            leader = max(ranking, key=ranking.__getitem__)
+            tried = f"With a third of the classes held out in turn, of {len(ranking)} candidates"
+            reason = (
+                f"{tried} on the frozen features none led the fixed sum "
+                f"(AUROC {ranking[fixed]:.1f}) by {MARGIN} points."
+            )
+            if ranking[leader] >= ranking[fixed] + MARGIN:
+                best = leader
+                reason = (
+                    f"{tried} on the frozen features this one did best "
+                    f"(AUROC {ranking[leader]:.1f}; the fixed sum had {ranking[fixed]:.1f})."
+                )
+    return [Term(network=name, detector=each) for name in best[0] for each in best[1]], reason
+
+
+def _sample(catalog: Catalog, name: str, split: str, classes: int) -> Sample:
+    store = catalog.store(name, split)
+    chunks = ({key: store.read(key, n) for key in ("features", "labels")} for n in store.chunks)
+    return collect(chunks, classes, HOLDOUT_ROWS)
+
+
+def _right(catalog: Catalog, name: str) -> torch.Tensor:
+    """For each `val` image, whether the network classifies it rightly."""
+    return torch.cat([rows.logits.argmax(1) == rows.labels for rows in catalog.store(name, "val")])
+
+
+def _clear_lead(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether `first` is right more often than `second` by two standard errors (McNemar)."""
+    won, lost = int((first & ~second).sum()), int((second & ~first).sum())
+    return won - lost > 2 * math.sqrt(won + lost)
+
+
+def _choose_tuned(catalog: Catalog) -> tuple[str | None, str]:
+    """A trained network has seen every class, so holding classes out cannot judge it."""
+    config = catalog.config
+    if not config.trained:
+        return None, ""
+    name = config.trained[0]
+    if config.train.trunk == "scratch":
+        return (
+            None,
+            f"{name} is left out: trained from scratch, it has weaker features than a prior.",
+        )
+    if _clear_lead(_right(catalog, config.guide), _right(catalog, name)):
+        return None, f"{name} is left out: on `val` it is clearly less accurate than its prior."
+    return name, (
+        f"{name} is fine-tuned and about as accurate on `val` as its prior, or more, so it takes "
+        "the fixed sum for such networks, and the frozen features count half."
+    )
+
+
+def _classifier(catalog: Catalog, terms: Sequence[Term]) -> str:
+    """The most accurate on `val` among the networks that run anyway."""
+    names = list(dict.fromkeys(term.network for term in terms))
+    if len(names) == 1:
+        return names[0]
+    return max(names, key=lambda name: int(_right(catalog, name).sum()))
+
+
+def _standardise(catalog: Catalog, combination: Combination) -> list[Term]:
+    if not catalog.config.has_train:
+        raise PvitError("A sum of detectors needs training images, to standardise its scores.")
+    terms = []
+    for term, detector in zip(combination.terms, combination.detectors, strict=True):
+        parts = [detector.score(rows) for rows in catalog.store(term.network, "val")]
+        terms.append(term.standardised(torch.cat(parts)))
+    return terms

@@ -1,0 +1,30 @@
+"""Run the trained networks over every split, into the same kind of store as the priors'."""
+
+import logging
+
+from pvit.files import remove
+from stages.catalog import Catalog
+from stages.config import Config
+from stages.ranks import Ranks, join_ranks
+from stages.upkeep import remove_unlisted, stale_stores
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    with join_ranks() as ranks:
+        predict(Catalog(config), ranks)
+
+
+def predict(catalog: Catalog, ranks: Ranks) -> None:
+    config, workspace = catalog.config, catalog.workspace
+    if wanted := ranks.on_first(lambda: stale_stores(catalog, config.trained)):
+        from stages.inference import Inference
+
+        networks = {name: catalog.network(name) for name in config.trained}
+        Inference(catalog, ranks, networks, config.guide).fill(wanted)
+    elif config.trained:
+        log.info("The trained networks' stores are current.")
+    if ranks.rank == 0:
+        remove_unlisted(catalog, workspace.predictions, config.trained)
+        remove(workspace.parts / "trained")

@@ -1,0 +1,89 @@
+"""Decide whether a prior's own head serves the user's classes, and fit one where it does not."""
+
+import logging
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from scipy.stats import binom
+
+from pvit.errors import PvitError
+from pvit.networks.network import Network
+from pvit.outputs import Head
+from stages.config import Config
+from stages.head import Sample
+
+log = logging.getLogger(__name__)
+
+
+def _stated_classes(config: Config, name: str, count: int) -> list[str] | None:
+    stated = config.priors[name].classes
+    if stated == "numbers":
+        return [str(number) for number in range(count)]
+    if isinstance(stated, str):
+        try:
+            lines = config.path(stated).read_text(encoding="utf-8-sig").splitlines()
+        except UnicodeDecodeError:
+            raise PvitError(f"{stated} is not UTF-8 text. Save it as UTF-8.") from None
+        stated = [line.strip() for line in lines if line.strip()]
+    if stated is not None and not len(stated) == len(set(stated)) == count:
+        raise PvitError(
+            f"priors.{name}.classes lists {len(stated)} names, {len(set(stated))} of them "
+            f"distinct, but the model's head has {count} classes."
+        )
+    return stated
+
+
+def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str]) -> bool:
+    """Name the head's classes, and say whether they cover `wanted`. A head must be fitted if not.
+
+    With training images the head is cut down to their classes: the others count as unknown.
+    """
+    count = len(network.spec.classes)
+    stated = _stated_classes(config, name, count)
+    own = stated or network.spec.classes
+    if count and not any(own):  # The user's own weights, most likely trained through ImageFolder
+        numbers = [str(number) for number in range(count)]
+        own = wanted if count == len(wanted) else [] if wanted or config.has_train else numbers
+    if not own or (lacking := sorted(set(wanted) - set(own))):
+        if stated:
+            raise PvitError(f"priors.{name}.classes lacks the images' class {lacking[0]!r}.")
+        if not config.has_train:
+            which = f"the class {lacking[0]!r}" if own else "these classes"
+            raise PvitError(
+                f"The prior {name} has no head for {which}. Give training images, so that one "
+                f"is fitted, or name its classes in priors.{name}.classes."
+            )
+        log.info("%s has no head for these %d classes, so one is fitted.", name, len(wanted))
+        return False
+    kept = wanted if config.has_train else own
+    position = {label: row for row, label in enumerate(own)}
+    rows = [position[label] for label in kept]
+    network.set_head(Head(*(part[rows] for part in network.head)), kept)
+    log.info("%s keeps its own head, for %d of its %d classes.", name, len(kept), count)
+    return True
+
+
+def check_accuracy(name: str, head: Head, sample: Sample) -> None:
+    """Refuse a head that does no better than guessing, or far better with its classes reordered."""
+    if not (rows := len(sample.labels)):
+        return
+    classes = len(head.weight)
+    predicted = head(torch.from_numpy(sample.features)).argmax(dim=1).numpy()
+    right = int((predicted == sample.labels).sum())
+    advice = f"Check priors.{name}: the order of `classes`, and `size`, `crop`, `mean` and `std`."
+    guessed = binom.isf(0.01, rows, 1 / classes)
+    if right <= guessed < rows * 0.9:
+        raise PvitError(
+            f"The prior {name} gets {right} of {rows} known images right, which is near chance "
+            f"for {classes} classes. {advice}"
+        )
+    if rows >= 5 * classes:
+        confusion = np.zeros((classes, classes), int)
+        np.add.at(confusion, (sample.labels, predicted), 1)
+        best = int(confusion[linear_sum_assignment(confusion, maximize=True)].sum())
+        if best - right > 3 * np.sqrt(rows - right) and best - right > 0.5 * (rows - right):
+            raise PvitError(
+                f"The prior {name} gets {right} of {rows} known images right, but {best} with "
+                f"its classes in another order. {advice}"
+            )

@@ -1,0 +1,129 @@
+"""Stage one: run each prior over every split, into Zarr stores of logits and features."""
+
+import json
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pvit.errors import PvitError
+from pvit.files import file_digest, remove, replacing, write_text
+from stages.catalog import Catalog, prior_files, prior_model
+from stages.config import Config
+from stages.ranks import Ranks, join_ranks
+from stages.upkeep import remove_unlisted, stale_stores
+
+if TYPE_CHECKING:
+    from pvit.networks.network import Network
+    from stages.inference import Inference
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config, names: Sequence[str] | None = None) -> None:
+    """Bring the stores of the named priors, or of all, up to date."""
+    if unknown := [name for name in names or () if name not in config.priors]:
+        raise PvitError(f"There is no prior {unknown[0]!r}; the priors are {list(config.priors)}.")
+    names = list(names or config.priors)
+    catalog = Catalog(config)
+    catalog.splits(config.splits)
+    with join_ranks() as ranks:
+        # A factory may load anything, so only building it shows whether it has changed.
+        outdated = ranks.on_first(
+            lambda: [
+                name
+                for name in names
+                if config.priors[name].model.startswith("factory/") or not catalog.has_network(name)
+            ]
+        )
+        wanted = ranks.on_first(lambda: stale_stores(catalog, names))
+        if busy := [n for n in names if n in outdated or any(n in ns for ns in wanted.values())]:
+            _compute(catalog, ranks, busy, outdated)
+        else:
+            log.info("The priors' stores are current.")
+        ranks.on_first(lambda: _finish(catalog))
+
+
+def _compute(catalog: Catalog, ranks: Ranks, names: list[str], outdated: list[str]) -> None:
+    from stages.inference import Inference
+    from stages.prior_head import adopt_own_head
+
+    config = catalog.config
+    known = "val" if config.has_train else "test"
+    classes = catalog.split(known).classes
+    networks = {n: _load(config, n) if n in outdated else catalog.network(n) for n in names}
+    fitted = [n for n in outdated if not adopt_own_head(config, n, networks[n], classes)]
+    inference = Inference(catalog, ranks, networks)
+    inference.compute(known, outdated)
+    for name in outdated:
+        if name not in fitted:
+            ranks.on_first(partial(_check_own_head, inference, name, known))
+    if fitted:
+        inference.compute("train", outdated)
+    for name in outdated:
+        ranks.on_first(partial(_save, inference, name, name in fitted))
+    catalog.forget()
+    inference.fill(ranks.on_first(lambda: stale_stores(catalog, names)))
+
+
+def _load(config: Config, name: str) -> "Network":
+    from pvit.networks.priors import load_prior
+
+    prior = config.priors[name]
+    return load_prior(
+        prior_model(config, name),
+        config.path(prior.weights) if prior.weights else None,
+        prior.size or config.image_size,
+        **prior.model_dump(include={"crop", "mean", "std"}),
+    )
+
+
+def _check_own_head(inference: "Inference", name: str, split: str) -> None:
+    from stages.head import collect
+    from stages.prior_head import check_accuracy
+
+    network = inference.networks[name]
+    classes = network.spec.classes
+    sample = collect(inference.labelled(name, split, classes), len(classes))
+    check_accuracy(name, network.head, sample)
+
+
+def _save(inference: "Inference", name: str, fit: bool) -> None:
+    from stages.head import collect, fit_head
+
+    catalog, network = inference.catalog, inference.networks[name]
+    if fit:
+        classes = catalog.split("train").classes
+        train, val = (
+            collect(inference.labelled(name, split, classes), len(classes))
+            for split in ("train", "val")
+        )
+        network.set_head(fit_head(train, val, len(classes)), classes)
+    files = {role: file_digest(path) for role, path in prior_files(catalog.config, name).items()}
+    with replacing(catalog.network_folder(name), catalog.workspace.work) as folder:
+        network.save(folder, catalog.inputs(name), settings=catalog.settings(name), files=files)
+
+
+def _finish(catalog: Catalog) -> None:
+    """Drop what is no longer listed, and write the two files that later DVC stages depend on.
+
+    They change only with what training reads, and with the other known splits, so a new OOD set
+    retrains nothing.
+    """
+    config, root = catalog.config, catalog.workspace.priors
+    if not all(catalog.has_network(name) for name in config.priors):
+        return
+    summaries = {
+        "for-training.json": ([config.guide], ("train", "val")),
+        "for-bundle.json": (list(config.priors), ("train", "val", "calibration", "test")),
+    }
+    for file, (names, splits) in summaries.items():
+        stores = {
+            f"{name}/{split}": catalog.store_inputs(name, split)
+            for name in names
+            for split in splits
+            if split in config.splits
+        }
+        write_text(root / file, json.dumps(stores, indent=1) + "\n", catalog.workspace.work)
+    remove_unlisted(catalog, root, list(config.priors))
+    remove(catalog.workspace.parts / "priors")

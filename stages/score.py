@@ -1,0 +1,123 @@
+"""Stage three: score every detector on every network's stores, and aggregate the metrics."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pvit.files import replacing, write_text
+from pvit.manifest import StaleError
+from stages import evaluation
+from stages.catalog import Catalog
+from stages.config import Config
+from stages.progress import progress
+from stages.scoring_inputs import score_inputs
+from stores.scores import AUTO, REMEDY, Columns, Row, Scores, write_scores
+from stores.tables import write_csv
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> Scores:
+    """Score unless the scores are current. Either way, no damaged store yields a figure."""
+    catalog, workspace = Catalog(config), config.workspace
+    for name in config.networks:
+        for split in catalog.splits(config.splits):
+            catalog.store(name, split).verify()
+    try:
+        scores = current(catalog)
+    except StaleError:
+        scores = _compute(catalog)
+    rows = (row.model_dump() for row in scores.rows)
+    write_csv(workspace.results / "metrics.csv", list(Row.model_fields), rows, workspace.work)
+    headline = json.dumps(_headline(scores, config), indent=1) + "\n"
+    write_text(workspace.results / "metrics.json", headline, workspace.work)
+    return scores
+
+
+def current(catalog: Catalog) -> Scores:
+    """The stored scores, or a StaleError."""
+    scores = Scores.read(catalog.workspace.scores, REMEDY, score_inputs(catalog))
+    scores.verify(catalog.workspace.scores)
+    return scores
+
+
+def scored_splits(config: Config) -> list[str]:
+    return ["test", *(f"ood-{name}" for name in config.data.ood)]
+
+
+def _compute(catalog: Catalog) -> Scores:
+    from pvit.detectors import DETECTORS
+    from stages.auto import choose
+    from stages.fitting import Fitter
+
+    config, fitter = catalog.config, Fitter(catalog)
+    listed = list(DETECTORS) if config.score.detectors is None else config.score.detectors
+    choice, splits = choose(catalog, fitter), scored_splits(config)
+    columns: Columns = {}
+    detectors, left_out = {}, {}
+    for network in config.networks:
+        summed = [term.detector for term in choice.terms if term.network == network]
+        fitted, left_out[network] = fitter.fit(network, list(dict.fromkeys([*listed, *summed])))
+        detectors[network] = [name for name in listed if name in fitted]
+        for split in progress(f"score {network}", splits, unit="splits"):
+            scores = fitter.scores(network, split, fitted)
+            columns |= {(network, split, name): values for name, values in scores.items()}
+        del fitted
+        fitter.forget(network)
+    for split in splits:
+        parts = (term.scale(columns[term.network, split, term.detector]) for term in choice.terms)
+        columns[choice.classifier, split, AUTO] = sum(parts)
+    table = [(choice.classifier, AUTO), *((n, each) for n in detectors for each in detectors[n])]
+    fields = {
+        "fingerprint": score_inputs(catalog),
+        "choice": choice,
+        "detectors": detectors,
+        "left_out": left_out,
+        "ood_sets": list(config.data.ood),
+        "accuracy": evaluation.accuracy(columns, config.networks),
+        "agreement": evaluation.agreement(columns, dict.fromkeys(config.trained, config.guide)),
+        "rows": [row for pair in table for row in evaluation.metric_rows(config, columns, *pair)],
+    }
+    with replacing(catalog.workspace.scores, catalog.workspace.work) as folder:
+        return write_scores(folder, columns, fields)
+
+
+def _headline(scores: Scores, config: Config) -> dict[str, Any]:
+    """The mean over the OOD sets for `auto` and the guided energies, and each accuracy."""
+    headline: dict[str, Any] = {}
+    for row in scores.rows:
+        if row.ood_set == "mean" and row.detector.startswith((AUTO, "pge-")):
+            headline[row.detector] = {"auroc": row.auroc, "fpr95": row.fpr95}
+    if (chosen := f"pge-{config.score.guidance}") in headline:
+        headline["pge"] = headline[chosen]
+    agreement = {name: by_split["test"] for name, by_split in scores.agreement.items()}
+    return headline | {"accuracy": scores.accuracy, "agreement": agreement}
+
+
+def export(config: Config, target: Path) -> None:
+    """Write each image's path, split and scores as CSV, one column a network and detector."""
+    catalog = Catalog(config)
+    scores = current(catalog)
+    columns, classifier = scores.columns(config.workspace.scores), scores.choice.classifier
+    named = {AUTO: (classifier, AUTO)} | {
+        f"{network}/{name}": (network, name)
+        for network, names in scores.detectors.items()
+        for name in names
+    }
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for split in scored_splits(config):
+            store = catalog.store(classifier, split)
+            classes = [*store.manifest.classes, ""]
+            table = {
+                "path": store.column("paths").tolist(),
+                "label": [classes[n] for n in columns[classifier, split, "labels"]],
+                "class": [classes[n] for n in columns[classifier, split, "predicted"]],
+            } | {key: columns[n, split, name].tolist() for key, (n, name) in named.items()}
+            for values in zip(*table.values(), strict=True):
+                yield dict(zip(table, values, strict=True), split=split)
+
+    write_csv(target, ["path", "split", "label", "class", *named], rows())
+    log.info("Wrote %s.", target)

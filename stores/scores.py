@@ -1,0 +1,81 @@
+"""What scoring leaves on disk: each image's scores, the metrics, and the choice of detector."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+from safetensors.numpy import load_file, save
+
+from pvit.files import file_digest
+from pvit.manifest import Manifest, StaleError
+from pvit.terms import Choice
+
+REMEDY = "Run `pipeline score`."
+SCORES_FILE = "scores.safetensors"
+CHOICE_FOLDER = "choice"
+AUTO = "auto"
+
+Columns = dict[tuple[str, str, str], np.ndarray]
+"""One value an image, by network, split and column. A column is a detector's name, `predicted` or
+`labels`. `auto` is filed under the network that classifies for it."""
+
+
+class Row(BaseModel):
+    """One line of metrics.csv. Figures are in percent, and intervals hold 95%."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    network: str
+    detector: str
+    ood_set: str
+    """An OOD set's name, or `mean`, `mean-near` or `mean-far`."""
+    auroc: float
+    fpr95: float
+    id_rejected95: float
+    aupr_in: float
+    aupr_out: float
+    auroc_low: float
+    auroc_high: float
+    fpr95_low: float
+    fpr95_high: float
+    id_images: int
+    ood_images: int
+
+
+class Scores(Manifest):
+    choice: Choice
+    detectors: dict[str, list[str]]
+    """For each network, the detectors that were scored."""
+    left_out: dict[str, dict[str, str]]
+    """For each network, why each other detector was not."""
+    ood_sets: list[str]
+    accuracy: dict[str, float]
+    """Of each network on `test`, in percent, where `test` has labels."""
+    agreement: dict[str, dict[str, float]]
+    """How often each trained network predicts its prior's class, by split, in percent."""
+    rows: list[Row]
+    digest: str
+
+    def verify(self, folder: Path) -> None:
+        path = folder / SCORES_FILE
+        if not path.is_file() or file_digest(path) != self.digest:
+            raise StaleError(path, "is missing or damaged", REMEDY)
+        Choice.read(folder / CHOICE_FOLDER, REMEDY, self.choice.fingerprint)
+
+    def columns(self, folder: Path) -> Columns:
+        self.verify(folder)
+        arrays: dict[Any, np.ndarray] = load_file(folder / SCORES_FILE)
+        return {tuple(key.split("/")): values for key, values in arrays.items()}
+
+
+def write_scores(folder: Path, columns: Columns, fields: Mapping[str, Any]) -> Scores:
+    """The choice is also written apart, since the bundle depends on it and on no OOD set."""
+    folder.mkdir()
+    arrays = {"/".join(key): np.ascontiguousarray(values) for key, values in columns.items()}
+    (folder / SCORES_FILE).write_bytes(save(arrays))
+    scores = Scores(digest=file_digest(folder / SCORES_FILE), **fields)
+    scores.choice.write(folder / CHOICE_FOLDER)
+    scores.write(folder)
+    return scores
