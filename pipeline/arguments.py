@@ -1,0 +1,115 @@
+"""Turn the arguments of `pipeline init` into settings."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from pvit.errors import PvitError
+from stages import params
+from stages.config import DEFAULT_PRIOR, Config
+from stages.fetch import DATASETS
+from stages.params import Settings
+
+LIBRARIES = ("timm", "torchvision", "transformers", "factory")
+
+
+def _located(text: str, root: Path) -> str:
+    """A path typed in the current folder, as the workspace in `root` will find it."""
+    path = Path(text).expanduser().absolute()
+    if not path.exists():
+        raise PvitError(f"{text} does not exist.")
+    path = path.parent.resolve() / path.name if path.name != ".." else path.resolve()
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
+def _source(text: str, root: Path) -> str:
+    """A path, or the name of a data set that `pipeline fetch` knows."""
+    name = text.removeprefix("datasets/").removesuffix(".tar")
+    if name in DATASETS and not Path(text).exists():
+        return f"datasets/{name}.tar"
+    return _located(text, root)
+
+
+def _prior(text: str, root: Path) -> tuple[str, Settings]:
+    """[NAME=]LIBRARY/MODEL[@WEIGHTS]. A bare name is timm's, and OWNER/REPO is transformers'."""
+    named = re.fullmatch(r"([\w.-]+)=(.+)", text)
+    model, _, weights = (named[2] if named else text).partition("@")
+    library, _, rest = model.partition("/")
+    if library not in LIBRARIES:
+        library, rest = "transformers" if "/" in model else "timm", model
+    file, _, function = rest.rpartition(":")
+    if library == "factory" and file.endswith(".py"):
+        rest = f"{_located(file, root)}:{function}"
+    elif library == "transformers" and Path(rest).is_dir():
+        rest = _located(rest, root)
+    model = f"{library}/{rest}"
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", re.split(r"[/:]", rest)[-1].partition(".")[0]).strip("-_")
+    name = named[1] if named else "dinov2-s" if model == DEFAULT_PRIOR else name or "prior"
+    return name, {"model": model} | ({"weights": weights} if weights else {})
+
+
+def _by_name(pairs: Sequence[tuple[str, object]], option: str) -> Settings:
+    names = [name for name, _ in pairs]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise PvitError(f"Two {option} are named {twice[0]!r}. Tell them apart with NAME=...")
+    return dict(pairs)
+
+
+def _locate_paths(typed: Settings, root: Path) -> None:
+    """Rewrite, in place, each path among the settings that the user typed."""
+    data, priors = (
+        part if isinstance(part := typed.get(key), dict) else {} for key in ("data", "priors")
+    )
+    for sources in (data.get("id"), data.get("ood")):
+        for name, text in sources.items() if isinstance(sources, dict) else ():
+            sources[name] = _source(str(text), root)
+    places = [
+        (data, "root"),
+        *((one, key) for one in priors.values() for key in ("weights", "classes")),
+    ]
+    for section, key in places:
+        if isinstance(section, dict) and isinstance(text := section.get(key), str):
+            section[key] = text if text == "numbers" else _located(text, root)
+
+
+def settle(
+    root: Path,
+    train: str | None = None,
+    test: str | None = None,
+    ood: Sequence[str] = (),
+    priors: Sequence[str] = (),
+    recipe: str | None = None,
+    overrides: Sequence[str] = (),
+) -> tuple[Config, str]:
+    """The settings of a new workspace in `root`, and the comment that opens its params.yaml."""
+    if unnamed := [text for text in ood if "=" not in text]:
+        raise PvitError(f"--ood takes NAME=PATH, not {unnamed[0]!r}.")
+    settings, comment = params.read_recipe(recipe) if recipe else ({}, "")
+    known = {name: path for name, path in (("train", train), ("test", test)) if path}
+    unknown = _by_name([text.partition("=")[::2] for text in ood], "--ood")
+    typed: Settings = {"data": {key: v for key, v in (("id", known), ("ood", unknown)) if v}}
+    changes = params.parse_overrides(overrides)
+    has_images = known or "id" in settings.get("data", {}) or "id" in (changes.get("data") or {})
+    if not has_images:
+        example, about = params.read_recipe("digits")
+        settings, comment = params.merge(settings, example), f"{comment}\n{about}".strip()
+        if settings.get("train", {}).get("trunk") == "scratch":
+            settings["image_size"] = 64  # A multiple of the patch size
+    # What is typed takes the place of the recipe's images and priors; it does not add to them.
+    data = settings.setdefault("data", {})
+    if known:
+        data.pop("id", None)
+    if known or unknown:
+        data.pop("ood", None)
+        data["near"] = [name for name in data.get("near", []) if name in unknown]
+    if priors:
+        settings.pop("priors", None)
+        typed["priors"] = _by_name([_prior(text, root) for text in priors], "--prior")
+    elif "priors" not in settings:
+        settings["priors"] = Config().model_dump()["priors"]
+    typed = params.merge(typed, changes)
+    _locate_paths(typed, root)
+    settings = params.merge(settings, {key: value for key, value in typed.items() if value != {}})
+    sources = params.validate(settings, root).sources.values()
+    fetch = [name for name in DATASETS if f"datasets/{name}.tar" in sources]
+    return params.validate(params.merge(settings, {"data": {"fetch": fetch}}), root), comment

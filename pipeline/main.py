@@ -1,0 +1,154 @@
+"""The `pipeline` command. Each command imports what it needs, so that `--help` is quick."""
+
+import logging
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from pvit.errors import PvitError
+
+app = typer.Typer(
+    help="Find the images that a classifier should not be trusted on.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+log = logging.getLogger(__name__)
+
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting of params.yaml.")
+]
+Priors = Annotated[
+    list[str] | None,
+    Option(metavar="SPEC", help="[NAME=]LIBRARY/MODEL[@WEIGHTS], such as timm/resnet18.a1_in1k."),
+]
+Recipe = Annotated[str | None, Option(metavar="NAME", help="Start from a recipe, such as paper.")]
+
+
+class Guidance(StrEnum):
+    ce = "ce"
+    ed = "ed"
+    kl = "kl"
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The new workspace.")],
+    train: Annotated[str | None, Option(metavar="PATH", help="Known images, by class.")] = None,
+    test: Annotated[str | None, Option(metavar="PATH", help="Known images to test on.")] = None,
+    ood: Annotated[list[str] | None, Option(metavar="NAME=PATH", help="Unknown images.")] = None,
+    prior: Priors = None,
+    recipe: Recipe = None,
+    overrides: Overrides = None,
+) -> None:
+    """Make a workspace for your images, or without any for the embedded example."""
+    from pipeline.arguments import settle
+    from pipeline.init import create
+
+    create(*settle(folder.resolve(), train, test, ood or (), prior or (), recipe, overrides or ()))
+    log.info("Made the workspace %s. Run `dvc repro` in it.", folder)
+
+
+@app.command()
+def fetch(
+    names: Annotated[list[str] | None, Argument(help="Default: those in data.fetch.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write named data sets, such as cifar10-train, to datasets/NAME.tar."""
+    from pipeline.startup import workspace_settings
+    from stages import fetch
+
+    with workspace_settings(overrides) as config:
+        fetch.run(config, names or None)
+
+
+@app.command()
+def pack(
+    sources: Annotated[list[str] | None, Argument(help="train, test or ood-NAME.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Pack the images into WebDataset shards, and cut the splits."""
+    from pipeline.startup import workspace_settings
+    from stages import pack
+
+    with workspace_settings(overrides) as config:
+        pack.run(config, sources or None)
+
+
+@app.command()
+def precompute_priors(
+    names: Annotated[list[str] | None, Argument(help="Priors by name. Default: all.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Run the priors over every split, into Zarr stores."""
+    from pipeline.startup import workspace_settings
+    from stages import priors
+
+    with workspace_settings(overrides, parallel=True) as config:
+        priors.run(config, names or None)
+
+
+@app.command()
+def train(
+    predict: Annotated[bool, Option(help="Then run `pipeline predict`.")] = True,
+    overrides: Overrides = None,
+) -> None:
+    """Train PViT from the images and the prior's stored logits."""
+    from pipeline.startup import workspace_settings
+    from stages import train
+
+    with workspace_settings(overrides, parallel=True) as config:
+        train.run(config, predict)
+
+
+@app.command()
+def predict(overrides: Overrides = None) -> None:
+    """Run the trained networks over every split, into Zarr stores."""
+    from pipeline.startup import workspace_settings
+    from stages import predict
+
+    with workspace_settings(overrides, parallel=True) as config:
+        predict.run(config)
+
+
+@app.command()
+def score(
+    guidance: Annotated[Guidance | None, Option(help="Show only this guidance of PViT.")] = None,
+    export: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Also write each image's scores.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Score every detector, and print AUROC and FPR95 for each OOD set."""
+    from pipeline.startup import workspace_settings
+    from pipeline.tables import print_scores
+    from stages import score
+
+    with workspace_settings(overrides) as config:
+        print_scores(score.run(config), guidance or config.score.guidance)
+        if export:
+            score.export(config, export)
+
+
+def main() -> None:
+    """A fault of the user's or of the machine is a line or two, never a traceback."""
+    handler = logging.StreamHandler()
+    for package in ("pipeline", "stages", "stores", "pvit"):
+        logger = logging.getLogger(package)
+        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+        logger.addHandler(handler)
+        logger.propagate = False
+    try:
+        app()
+    except PvitError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(
+            f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}"
+        )

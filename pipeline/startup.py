@@ -1,0 +1,30 @@
+"""What every stage command does first: read the settings, start torchrun, take the lock."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from pvit.files import remove
+from stages import params
+from stages.config import Config
+
+
+@contextmanager
+def workspace_settings(overrides: Sequence[str] | None, parallel: bool = False) -> Iterator[Config]:
+    """The settings of the workspace in the current folder, which is ours until the block ends.
+
+    A `parallel` command starts again under torchrun where `runtime.processes` asks for that.
+    """
+    config = params.load(Path(), overrides or ())
+    if parallel and config.runtime.processes > 1 and "RANK" not in os.environ:
+        launch = ["--standalone", f"--nproc-per-node={config.runtime.processes}", "--no-python"]
+        os.execv(
+            sys.executable, [sys.executable, "-Pm", "torch.distributed.run", *launch, *sys.argv]
+        )
+    first = os.environ.get("RANK", "0") == "0" or not parallel
+    with config.workspace.locked() if first else nullcontext():
+        for leftover in config.workspace.work.glob(".*.partial") if first else ():
+            remove(leftover)
+        yield config

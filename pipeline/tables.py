@@ -1,0 +1,46 @@
+"""The score table in the terminal. Names are printed as text, never as markup."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from stores.scores import Scores
+
+
+def print_table(
+    header: Sequence[str], groups: Iterable[Iterable[Sequence[str]]], left: int
+) -> None:
+    """The first `left` columns are text and the rest figures. No cell is ever cut to fit."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for number, title in enumerate(header):
+        table.add_column(title, justify="left" if number < left else "right", no_wrap=True)
+    for rows in groups:
+        for row in rows:
+            table.add_row(*row)
+        table.add_section()
+    Console(markup=False, emoji=False, highlight=False, width=10_000).print(table)
+
+
+def print_scores(scores: Scores, guidance: str | None) -> None:
+    """With `guidance`, the other guidances' rows are left out."""
+    shown = [*scores.ood_sets, "mean"]
+    lines = [
+        (*key, *(f"{row.auroc:5.1f} /{row.fpr95:5.1f}" for row in rows if row.ood_set in shown))
+        for key, rows in groupby(scores.rows, lambda row: (row.network, row.detector))
+        if not (guidance and key[1].startswith("pge-") and key[1] != f"pge-{guidance}")
+    ]
+    if lines:
+        print("AUROC / FPR95, in percent\n")
+        groups = (group for _, group in groupby(lines, lambda line: (line[0], line[1] == "auto")))
+        print_table(["network", "detector", *shown], groups, left=2)
+        print()
+    else:
+        print("No OOD set is listed, so detection is not measured. The bundle needs none.\n")
+    for name, accuracy in scores.accuracy.items():
+        agreement = scores.agreement.get(name)
+        same = f"; agrees with its prior on {agreement['test']:.1f}% of `test`" if agreement else ""
+        print(f"{name}: accuracy {accuracy:.1f}%{same}")
+    print(f"\nauto = {scores.choice.formula}\n{scores.choice.reason}")
