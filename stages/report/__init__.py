@@ -1,0 +1,46 @@
+"""The `report` stage: one self-contained HTML page, and its table as Markdown and LaTeX."""
+
+import logging
+from pathlib import Path
+
+from pvit.files import file_digest, fingerprint, write_text
+from stages import score
+from stages.catalog import Catalog
+from stages.config import Config
+from stages.report.results import Results
+from stages.report.table import latex, markdown
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> Path:
+    """Write the report unless it is current, and give its path."""
+    catalog, workspace = Catalog(config), config.workspace
+    results = Results(catalog, score.current(catalog))
+    target, inputs = workspace.results / "report.html", _inputs(results)
+    if _is_current(target, inputs):
+        log.info("The report is current.")
+    else:
+        from stages.report.page import render
+
+        write_text(target, _sealed(render(results), inputs), workspace.work)
+    write_text(workspace.results / "table.md", markdown(results.scores), workspace.work)
+    write_text(workspace.results / "table.tex", latex(results.scores), workspace.work)
+    return target
+
+
+def _inputs(results: Results) -> str:
+    package = Path(__file__).parent
+    own = sorted(path for kind in ("py", "jinja", "css") for path in package.glob(f"*.{kind}"))
+    code = [file_digest(path) for path in (*own, package.with_name("thumbnails.py"))]
+    return fingerprint(results.scores.sealed(), results.curves, code)
+
+
+def _sealed(page: str, inputs: str) -> str:
+    """The page is its own manifest: a last line stands for its text and all it was made from."""
+    return f"{page}\n<!-- {fingerprint(page, inputs)} -->"
+
+
+def _is_current(target: Path, inputs: str) -> bool:
+    text = target.read_bytes().decode(errors="replace") if target.is_file() else ""
+    return text == _sealed(text.rpartition("\n")[0], inputs)

@@ -1,0 +1,49 @@
+"""Fill the template."""
+
+import re
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from stages.report import attention, figures, findings, galleries, table
+from stages.report.results import Results
+
+
+def render(results: Results) -> str:
+    config, scores, catalog = results.config, results.scores, results.catalog
+    environment = Environment(
+        loader=PackageLoader("stages.report", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"prose": _prose, "thousands": "{:,}".format}
+    watched = "pvit" if "pvit" in config.trained else next(iter(config.trained), None)
+    return environment.get_template("report.html.jinja").render(
+        config=config,
+        scores=scores,
+        specs={name: catalog.manifest(name).spec for name in config.networks},
+        known=catalog.split("test").rows,
+        unknown={name: catalog.split(f"ood-{name}").rows for name in scores.ood_sets},
+        auto=results.auto,
+        findings=list(findings.findings(results)),
+        left_out=findings.left_out(scores),
+        table=table.tabulate(scores),
+        copies={"Markdown": table.markdown(scores), "LaTeX": table.latex(scores)},
+        leaders=figures.leaders(results),
+        distributions=figures.distributions(results),
+        roc_curves=figures.roc_curves(results),
+        guidances=figures.guidances(results),
+        training=figures.training(results),
+        watched=watched,
+        maps=attention.attention_maps(results, watched) if watched else [],
+        gradient=attention.GRADIENT,
+        taken_for_known=galleries.taken_for_known(results),
+        taken_for_unknown=galleries.taken_for_unknown(results),
+    )
+
+
+def _prose(text: str) -> Markup:
+    """Escape a sentence, and set what stands between backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
