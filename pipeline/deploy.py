@@ -1,0 +1,153 @@
+"""The commands that make a bundle and use it."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+from typer import Argument, Exit, Option
+
+from pvit.errors import PvitError
+from pvit.files import replacing
+
+if TYPE_CHECKING:
+    from pvit.bundle import Detection
+    from pvit.networks.architectures import Factories
+
+log = logging.getLogger(__name__)
+
+# 1 is a fault, and 2 a misspelt command line.
+NOT_ALL_KNOWN = 3
+
+BundleFolder = Annotated[
+    Path, Argument(metavar="BUNDLE", help="The folder that `pipeline bundle` wrote.")
+]
+Factory = Annotated[
+    list[str] | None,
+    Option(metavar="FILE.py:FUNCTION", help="Your code that builds a prior of your own."),
+]
+
+
+def bundle(
+    overrides: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Change a setting of params.yaml."),
+    ] = None,
+) -> None:
+    """Write the calibrated detector to artifacts/bundle."""
+    from pipeline.startup import workspace_settings
+    from stages import bundle
+
+    with workspace_settings(overrides) as config:
+        if (manifest := bundle.run(config)) is None:
+            return
+    test, rate = manifest.test, manifest.false_alarm_rate
+    print(
+        f"{config.workspace.bundle.relative_to(config.workspace.root)}: {manifest.choice.formula}\n"
+        f"Calibrated on {manifest.calibration_images:,} images for {100 * rate:g}% false alarms.\n"
+        f"False alarms on `test`: {test.alarms:,} of {test.images:,}, "
+        f"{test.alarms / test.images:.1%} (95% interval {test.low:.1%} to {test.high:.1%})."
+    )
+
+
+def detect(
+    folder: BundleFolder,
+    paths: Annotated[
+        list[str], Argument(metavar="PATH...", help="Images, folders, archives, shards or lists.")
+    ],
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Write .csv or .jsonl, and print no table.")
+    ] = None,
+    false_alarm_rate: Annotated[
+        float | None, Option(metavar="RATE", help="Such as 0.01. Default: the bundle's.")
+    ] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Write a gallery of the unknown images.")
+    ] = None,
+    workspace: Annotated[
+        Path | None, Option(metavar="DIR", help="Where the gallery finds the training images.")
+    ] = None,
+    fail_on_unknown: Annotated[
+        bool, Option("--fail-on-unknown", help="Exit with 3 unless every image is known.")
+    ] = False,
+    device: Annotated[str, Option(help="auto, or a torch device.")] = "auto",
+    precision: Annotated[str, Option(help="auto, float32 or bfloat16.")] = "auto",
+    batch_size: Annotated[int | None, Option(min=1, help="Default: by the device.")] = None,
+    factory: Factory = None,
+) -> None:
+    """Say which images are unknown, at a chosen false-alarm rate."""
+    import pvit
+    from pipeline.verdicts import WRITERS, check_target, print_verdicts, printable
+    from pvit.calibration import needed
+    from stages.detect import Tally, check_paths, run
+    from stages.progress import progress
+
+    check_paths(paths)
+    if false_alarm_rate is not None:
+        needed(false_alarm_rate)
+    if workspace and not html:
+        raise PvitError("--workspace serves the gallery: give --html FILE.html too.")
+    with ExitStack() as files:
+
+        def create(target: Path, suffixes: Sequence[str]) -> TextIO:
+            check_target(target, suffixes, paths)
+            path = files.enter_context(replacing(target))
+            return files.enter_context(path.open("w", encoding="utf-8", newline=""))
+
+        page = create(html, [".html", ".htm"]) if html else None
+        table = create(output, list(WRITERS)) if output else None
+        loaded = pvit.load(folder, device, precision, _factories(factory))
+        tally = Tally(loaded.rate(false_alarm_rate), len(loaded.calibration))
+        gallery = None
+        if page:
+            from stages.gallery import Gallery
+
+            gallery = Gallery(loaded, folder, workspace)
+
+        def results() -> Iterator["Detection"]:
+            judged = run(loaded, paths, tally, batch_size)
+            # A table that scrolls in the terminal is its own sign of progress.
+            shown = progress("detect", judged) if table or not sys.stdout.isatty() else judged
+            for result, image in shown:
+                if gallery:
+                    gallery.add(result, image)
+                yield result
+
+        if output and table:
+            WRITERS[output.suffix.lower()](table, results())
+        else:
+            print_verdicts(results(), loaded.classes)
+            sys.stdout.flush()
+        if page and gallery:
+            page.write(gallery.render(tally))
+    log.info("\n".join(tally.summary()))
+    if tally.faults:
+        others = f" ({len(tally.faults) - 1} more PATHs are empty or broken.)"
+        raise PvitError(printable(tally.faults[0]) + others * (len(tally.faults) > 1))
+    if fail_on_unknown and tally.verdicts["known"] < tally.verdicts.total():
+        raise Exit(NOT_ALL_KNOWN)
+
+
+def export_onnx(
+    folder: BundleFolder,
+    target: Annotated[Path, Argument(metavar="FILE.onnx", help="The file to write.")],
+    factory: Factory = None,
+) -> None:
+    """Write a bundle as one ONNX graph, from pixels to class, score and p-value."""
+    from pipeline.verdicts import check_target
+
+    check_target(target, [".onnx"])
+    from pvit.onnx import export
+
+    export(folder, target, _factories(factory))
+    log.info("Wrote %s; ONNX Runtime agrees with PyTorch on it.", target)
+
+
+def _factories(names: Sequence[str] | None) -> "Factories":
+    if not names:
+        return {}
+    from pvit.networks.priors import import_factory
+
+    return dict(map(import_factory, names))

@@ -1,0 +1,86 @@
+"""Verdicts as a table, CSV or JSON Lines, each written as it comes."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from rich.cells import cell_len
+
+from pvit.errors import PvitError
+from pvit.images import UnreadableImage, image_format
+from stores.tables import stream_csv
+
+if TYPE_CHECKING:
+    from pvit.bundle import Detection
+
+COLUMNS = ("path", "class", "score", "p_value", "verdict", "error")
+MAX_CLASS_WIDTH = 30
+# What a terminal would obey: control codes, line separators, and changes of writing direction.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """The text with an escape for each character that is a command, or that stdout lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    plain = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return plain.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def print_verdicts(results: Iterable["Detection"], classes: Sequence[str]) -> None:
+    """The path comes last, so that no column's width waits for later rows."""
+    width = min(max(cell_len(printable(name)) for name in ("class", *classes)), MAX_CLASS_WIDTH)
+
+    def line(verdict: str, p_value: str, score: str, name: str, path: str) -> None:
+        name = printable(name)
+        padding = " " * (width - cell_len(name))
+        print(f"{verdict:7}  {p_value:>8}  {score:>10}  {name}{padding}  {printable(path)}")
+
+    line("verdict", "p-value", "score", "class", "path")
+    for each in results:
+        if each.verdict == "error":
+            line(each.verdict, "", "", "", f"{each.path}  ({each.error})")
+        else:
+            figures = f"{each.p_value:.3g}", f"{each.score:.4g}"
+            line(each.verdict, *figures, str(each.class_name), str(each.path))
+
+
+def _row(each: "Detection") -> dict[str, Any]:
+    values = (each.path, each.class_name, each.score, each.p_value, each.verdict, each.error)
+    return dict(zip(COLUMNS, values, strict=True))
+
+
+def _csv(stream: TextIO, results: Iterable["Detection"]) -> None:
+    stream_csv(stream, COLUMNS, map(_row, results))
+
+
+def _json_lines(stream: TextIO, results: Iterable["Detection"]) -> None:
+    stream.writelines(json.dumps(_row(each)) + "\n" for each in results)
+
+
+WRITERS: dict[str, Callable[[TextIO, Iterable["Detection"]], None]] = {
+    ".csv": _csv,
+    ".jsonl": _json_lines,
+}
+
+
+def check_target(target: Path, suffixes: Iterable[str], inputs: Iterable[str] = ()) -> None:
+    """Refuse an output of the wrong kind, or one that would take the place of an input."""
+    if target.suffix.lower() not in suffixes:
+        raise PvitError(f"The name of {target} must end in {' or '.join(suffixes)}.")
+    if not target.exists():
+        return
+    if not target.is_file():
+        raise PvitError(f"{target} is not a regular file. Give another name for the output.")
+    if any(map(target.samefile, inputs)) or _is_image(target):
+        raise PvitError(f"{target} is an input or an image, and is not overwritten.")
+
+
+def _is_image(path: Path) -> bool:
+    try:
+        with path.open("rb") as stream:
+            return bool(image_format(stream.read(16)))
+    except UnreadableImage:
+        return False

@@ -1,0 +1,209 @@
+"""A deployed detector: from images to classes, scores, p-values and verdicts."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from pvit.bundle_format import CALIBRATION_FILE, DETECTOR_FILE, REMEDY, BundleManifest
+from pvit.calibration import check_rate, p_values
+from pvit.combination import Combination
+from pvit.errors import PvitError
+from pvit.hardware import Hardware
+from pvit.images import UnreadableImage
+from pvit.inputs import ImageLike, OneImage, batches, is_single, path_of
+from pvit.manifest import StaleError
+from pvit.networks.architectures import Factories
+from pvit.networks.batches import run_batch, stack
+from pvit.networks.group import NetworkGroup
+from pvit.networks.network import Network
+from pvit.outputs import Outputs
+from pvit.prefetch import prefetch
+from pvit.preprocessing import Preprocessing, prepare
+
+Verdict = Literal["known", "unknown", "error"]
+Prepared = Mapping[Preprocessing, np.ndarray]
+
+# Several batches are decoded ahead, and a larger one would gain little speed for that memory.
+MAX_BATCH = 64
+NOT_FINITE = "the network gave NaN or infinity"
+
+
+@dataclass(frozen=True)
+class Detection:
+    """The result for one image. With the verdict `error`, it has a cause and no figures."""
+
+    path: str | None
+    """The image's file, if it came from one."""
+    verdict: Verdict
+    class_name: str | None = None
+    """The likeliest of the known classes, also for an unknown image."""
+    score: float | None = None
+    """Higher means more like the known images."""
+    p_value: float | None = None
+    """About the share of known images that score this low, or lower."""
+    error: str | None = None
+
+
+def void_unless_finite(scores: Tensor, outputs: Mapping[str, Outputs]) -> Tensor:
+    """The scores (N,), with NaN wherever any network gave NaN or infinity."""
+    arrays = [array for own in outputs.values() for array in (own.logits, own.features)]
+    return scores + (torch.cat(arrays, dim=1) * 0).sum(dim=1)
+
+
+class Bundle:
+    """What `load` gives. No call changes it, so threads may share one."""
+
+    def __init__(
+        self,
+        manifest: BundleManifest,
+        networks: Mapping[str, Network],
+        detector: Combination,
+        calibration: Tensor,
+        hardware: Hardware,
+    ) -> None:
+        self.manifest, self.hardware, self.calibration = manifest, hardware, calibration
+        self.group = NetworkGroup({n: each.for_inference(hardware) for n, each in networks.items()})
+        self.detector = detector.to(hardware.scoring_device)
+        side = max(each.size for each in self.group.preprocessings)
+        self.batch_size = min(hardware.batch_size(side), MAX_BATCH)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.manifest.classes
+
+    def rate(self, false_alarm_rate: float | None = None) -> float:
+        """The given rate or else the bundle's, if there are enough calibration scores for it."""
+        rate = self.manifest.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
+        check_rate(rate, len(self.calibration))
+        return rate
+
+    @overload
+    def detect(  # type: ignore[overload-overlap]
+        self, images: OneImage, false_alarm_rate: float | None = None
+    ) -> Detection: ...
+
+    @overload
+    def detect(self, images: np.ndarray | Tensor, false_alarm_rate: float | None = None) -> Any: ...
+
+    @overload
+    def detect(
+        self, images: Iterable[ImageLike], false_alarm_rate: float | None = None
+    ) -> list[Detection]: ...
+
+    def detect(
+        self, images: Any, false_alarm_rate: float | None = None
+    ) -> Detection | list[Detection]:
+        """One result for one image, or a list for many, in their order.
+
+        An image is a path, a file's bytes, a PIL image, or a uint8 array or tensor of shape (H, W),
+        (H, W, C) or (C, H, W), in RGB order. Many are an iterable, or an array of four dimensions.
+        """
+        results = list(self.stream(images, false_alarm_rate))
+        return results[0] if is_single(images) else results
+
+    def stream(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        false_alarm_rate: float | None = None,
+        batch_size: int | None = None,
+    ) -> Iterator[Detection]:
+        """As `detect`, but lazily: only a few batches are in memory at a time."""
+        rate = self.rate(false_alarm_rate)
+        if batch_size is not None and batch_size < 1:
+            raise PvitError(f"The batch size must be at least 1, not {batch_size}.")
+        loaded = self._load([images] if is_single(images) else images, batch_size)
+        return (result for batch in loaded for result in self._judge(batch, rate))
+
+    def outputs(self, images: Sequence[Prepared]) -> dict[str, Outputs]:
+        """Each network's outputs for one batch of images, as `prepare` gives them."""
+        outputs = run_batch(self.group, stack(images))
+        return {name: own.to(self.hardware.scoring_device) for name, own in outputs.items()}
+
+    def _load(
+        self, images: Any, batch_size: int | None
+    ) -> Iterator[list[Detection | tuple[str | None, Prepared]]]:
+        """Threads decode whole batches ahead; for a lone batch, its images; for one image, none."""
+        size = batch_size or self.batch_size
+        count = len(images) if isinstance(images, Sequence | np.ndarray | Tensor) else None
+        if count is None or count > size:
+            return prefetch(lambda batch: list(map(self._prepare, batch)), batches(images, size))
+        spread: Any = map if count == 1 else prefetch
+        return (list(spread(self._prepare, batch)) for batch in batches(images, size))
+
+    def _prepare(self, image: Any) -> Detection | tuple[str | None, Prepared]:
+        """The image's path and pixels, or its result if it gives none."""
+        try:
+            return path_of(image), prepare(image, self.group.preprocessings)
+        except UnreadableImage as error:
+            return Detection(path_of(image), "error", error=str(error))
+
+    def _judge(
+        self, batch: list[Detection | tuple[str | None, Prepared]], rate: float
+    ) -> Iterator[Detection]:
+        readable = [entry[1] for entry in batch if isinstance(entry, tuple)]
+        figures = iter(self._figures(readable) if readable else ())
+        for entry in batch:
+            if isinstance(entry, Detection):
+                yield entry
+                continue
+            predicted, score, p_value = next(figures)
+            if np.isfinite(score):
+                verdict: Verdict = "unknown" if p_value <= rate else "known"
+                yield Detection(entry[0], verdict, self.classes[predicted], score, p_value)
+            else:
+                yield Detection(entry[0], "error", error=NOT_FINITE)
+
+    @torch.inference_mode()
+    def _figures(self, images: Sequence[Prepared]) -> list[tuple[int, float, float]]:
+        """Each image's class, score and p-value."""
+        # A caller's own autocast must not lower the precision of the heads.
+        with torch.autocast(self.hardware.device.type, enabled=False):
+            outputs = self.outputs(images)
+        scores = void_unless_finite(self.detector.score(outputs), outputs).cpu()
+        predicted = outputs[self.manifest.choice.classifier].logits.argmax(dim=1)
+        columns = (predicted, scores, p_values(self.calibration, scores))
+        return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: str = "auto",
+    precision: str = "auto",
+    factories: Factories | None = None,
+) -> Bundle:
+    """Load the folder that `pipeline bundle` wrote, offline, after checking every file.
+
+    `precision` is `auto`, `float32` or `bfloat16`. A prior of the user's own is built only by the
+    function that `factories` holds under its name.
+    """
+    folder = Path(path)
+    manifest = BundleManifest.open(folder)
+    hardware = Hardware.choose(str(device), precision)
+    try:
+        # Building a model draws weights, which must not move the caller's random numbers.
+        with torch.random.fork_rng(devices=[]):
+            networks = {
+                name: Network.load(folder / inner, REMEDY, factories)
+                for name, inner in manifest.folders.items()
+            }
+        detector = Combination.from_state(manifest.choice.terms, _read(folder / DETECTOR_FILE))
+        calibration = _read(folder / CALIBRATION_FILE).get("scores", torch.empty(0))
+    except SafetensorError:
+        raise StaleError(folder, "holds a file that is no safetensors file", REMEDY) from None
+    classes = networks[manifest.choice.classifier].spec.classes
+    if calibration.shape != (manifest.calibration_images,) or classes != manifest.classes:
+        raise StaleError(folder, "does not hold what its manifest says", REMEDY)
+    return Bundle(manifest, networks, detector, calibration, hardware)
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    """Copies, since a mapped file could be overwritten under a running service."""
+    return {name: tensor.clone() for name, tensor in load_file(path).items()}

@@ -1,0 +1,86 @@
+"""What lies in a bundle's folder, and the checks on it. Reading it needs no torch.
+
+No file's name comes from the JSON: networks lie in numbered folders.
+"""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from pvit.errors import PvitError
+from pvit.files import file_digest
+from pvit.manifest import Manifest, StaleError
+from pvit.networks.spec import NetworkManifest
+from pvit.terms import Choice
+
+DETECTOR_FILE = "detector.safetensors"
+CALIBRATION_FILE = "calibration.safetensors"
+REMEDY = "Copy the bundle again, or remake it with `pipeline bundle`."
+
+
+def network_folder(bundle: Path, number: int) -> Path:
+    return bundle / "networks" / str(number)
+
+
+def digests(bundle: Path, networks: int) -> dict[str, str]:
+    """Of the files that the manifest pins. Each network's manifest pins its weights in turn."""
+    paths = [bundle / DETECTOR_FILE, bundle / CALIBRATION_FILE]
+    paths += [network_folder(bundle, number) / NetworkManifest.FILE for number in range(networks)]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise StaleError(missing[0], "is missing", REMEDY)
+    return {path.relative_to(bundle).as_posix(): file_digest(path) for path in paths}
+
+
+class FalseAlarms(BaseModel):
+    """How many known images were called unknown, with the share's 95% interval."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    alarms: int
+    images: int
+    low: float
+    high: float
+
+
+class BundleManifest(Manifest):
+    choice: Choice
+    networks: list[str]
+    """Their names, in the order of their folders."""
+    classes: list[str]
+    false_alarm_rate: float = Field(gt=0, lt=1)
+    calibration_images: int
+    test: FalseAlarms
+    """On the `test` split, at `false_alarm_rate`."""
+    files: dict[str, str]
+
+    @model_validator(mode="after")
+    def _check_networks(self) -> Self:
+        if not (self.choice.terms and set(self.choice.networks) <= set(self.networks)):
+            raise ValueError("the detector reads a network that is not listed")
+        return self
+
+    @property
+    def folders(self) -> dict[str, Path]:
+        """Each network's folder, relative to the bundle."""
+        return {name: network_folder(Path(), number) for number, name in enumerate(self.networks)}
+
+    @classmethod
+    def open(cls, bundle: Path, expect: str | None = None) -> Self:
+        """The manifest, with every file checked but the weights, which are checked as they load."""
+        if bundle.is_dir() and not any(bundle.iterdir()):
+            raise PvitError(
+                f"{bundle} is empty. A bundle is calibrated on a share of the training images: "
+                "give them with `pipeline init --train`, or as data.id.train."
+            )
+        if not (bundle / cls.FILE).is_file():
+            remedy = "Give the folder that `pipeline bundle` writes, artifacts/bundle."
+            raise StaleError(bundle, f"is no bundle: it has no {cls.FILE}", remedy)
+        manifest = cls.read(bundle, REMEDY, expect)
+        for name, digest in digests(bundle, len(manifest.networks)).items():
+            if manifest.files.get(name) != digest:
+                raise StaleError(bundle / name, "is damaged, or from another bundle", REMEDY)
+        return manifest
+
+    def network(self, bundle: Path, name: str) -> NetworkManifest:
+        return NetworkManifest.read(bundle / self.folders[name], REMEDY)

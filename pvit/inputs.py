@@ -1,0 +1,69 @@
+"""What a caller may hand to a bundle: one image or many, and arrays in either channel order."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+OneImage: TypeAlias = str | os.PathLike[str] | bytes | Image.Image
+ImageLike: TypeAlias = OneImage | np.ndarray | Tensor
+
+CHANNELS = (1, 3, 4)
+# Undecoded images wait in memory, several batches at a time, so large ones make smaller batches.
+BATCH_BYTES = 32 * 2**20
+
+
+def is_single(images: Any) -> bool:
+    """An array of four dimensions is a batch, and so is any other collection of images."""
+    if isinstance(images, np.ndarray | Tensor):
+        return images.ndim != 4
+    whole = isinstance(images, str | bytes | bytearray | memoryview | io.IOBase)
+    return whole or not isinstance(images, Iterable)
+
+
+def path_of(image: Any) -> str | None:
+    """The file that an image was given as, or opened from."""
+    name = getattr(image, "filename", None) if isinstance(image, Image.Image) else image
+    is_path = isinstance(name, str | os.PathLike)
+    return (os.fsdecode(name) or None) if is_path else None
+
+
+def batches(images: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    """Lists of at most `size` images, in the forms that the decoder takes."""
+    batch, held = [], 0
+    for image in map(_decodable, images):
+        batch.append(image)
+        held += _bytes_held(image)
+        if len(batch) == size or held >= BATCH_BYTES:
+            yield batch
+            batch, held = [], 0
+    if batch:
+        yield batch
+
+
+def _decodable(image: Any) -> Any:
+    """Arrays become (H, W, C). They are copied, since a camera's driver may reuse its buffer.
+
+    Where both ends could be the channels, a tensor has them first and a NumPy array last.
+    """
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    if not isinstance(image, np.ndarray | Tensor):
+        return image
+    first = image.ndim == 3 and image.shape[0] in CHANNELS
+    if isinstance(image, Tensor):
+        # NumPy has no bfloat16. The decoder refuses floats of any width.
+        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
+    else:
+        first = first and image.shape[2] not in CHANNELS
+    return np.array(image.transpose(1, 2, 0) if first else image, order="C")
+
+
+def _bytes_held(image: Any) -> int:
+    if isinstance(image, Image.Image):
+        return 4 * image.width * image.height
+    return len(image) if isinstance(image, bytes) else getattr(image, "nbytes", 0)
