@@ -18,5 +18,5 @@ def thumbnail(image: bytes, side: int = 112) -> str:
 def jpeg_uri(picture: Image.Image) -> str:
     """An RGB picture as a data URI."""
     file = io.BytesIO()
-    picture.save(file, "JPEG", quality=85)
+    picture.save(file, "JPEG", quality=85, subsampling=0)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

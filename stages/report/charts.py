@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
-from typing import NamedTuple, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import matplotlib.style
 import numpy as np
@@ -19,9 +19,11 @@ BLUE, VERMILION, GREEN, PURPLE, ORANGE = "#0072b2", "#d55e00", "#009e73", "#cc79
 INK, GREY, RULE = "#1d2733", "#5b6775", "#dfe4ea"
 WIDTH = 3.6
 BINS = 48
-LONGEST_NAME = 30
+LINE_LETTERS = 38
 # A score that spans this many times its least size is drawn on a logarithmic axis.
 LOG_SPAN = 300
+# How far an axis reaches past the known scores, in their own spans. A far set would squash them.
+REACH = 2
 STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "pvit",
@@ -96,12 +98,12 @@ def _rows(names: Sequence[str], notes: Sequence[str], height: float, label: str)
     axes = _axes(height * len(names), label)
     axes.set(yticks=[], ylim=(-len(names), 0))
     axes.spines["left"].set_visible(False)
-    along = {"transform": axes.get_yaxis_transform(), "va": "top"}
+    along: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "top"}
     for number, (name, note) in enumerate(zip(names, notes, strict=True)):
-        room = min(LONGEST_NAME, 40 - len(note))
+        room = LINE_LETTERS - len(note)
         shown = name if len(name) <= room else f"{name[: room // 2 - 1]}…{name[-(room // 2) :]}"
-        axes.text(0, -number - 0.06, shown, **along)
-        axes.text(1, -number - 0.06, note, ha="right", color=GREY, **along)
+        axes.text(0, -number - 0.1, shown, **along)
+        axes.text(1, -number - 0.1, note, ha="right", color=GREY, **along)
     return axes
 
 
@@ -109,9 +111,9 @@ def _rows(names: Sequence[str], notes: Sequence[str], height: float, label: str)
 def intervals(estimates: Sequence[Estimate], label: str) -> Axes:
     """One row for each estimate: a dot on its interval."""
     notes = [f"{each.value:.2f}" for each in estimates]
-    axes = _rows([each.name for each in estimates], notes, 0.36, label)
+    axes = _rows([each.name for each in estimates], notes, 0.42, label)
     for number, (_, value, low, high, colour) in enumerate(estimates):
-        level = -number - 0.7
+        level = -number - 0.58
         axes.axhline(level, color=RULE, linewidth=0.6)
         axes.plot([low, high], [level] * 2, color=colour, alpha=0.4, lw=4, solid_capstyle="butt")
         axes.plot(value, level, "o", color=colour, markersize=5.5, clip_on=False)
@@ -125,18 +127,18 @@ def distributions(
     known: np.ndarray, unknown: Mapping[str, np.ndarray], notes: Sequence[str]
 ) -> Axes:
     """A histogram of the known images, and beneath it one for each OOD set, with its note."""
-    sets, label = _spread([known, *unknown.values()])
+    sets, label = _spread([each.astype(np.float64) for each in (known, *unknown.values())])
     low, high = min(each.min() for each in sets), max(each.max() for each in sets)
     margin = max(0.01 * (high - low), 1e-6 * abs(high)) or 1.0
     edges = np.linspace(low - margin, high + margin, BINS + 1)
-    threshold = np.percentile(sets[0], 5)
-    axes = _rows(["known", *unknown], ["", *notes], 0.62, label)
+    threshold = np.sort(sets[0])[len(known) // 20]
+    axes = _rows(["known", *unknown], ["", *notes], 0.7, label)
     for number, values in enumerate(sets):
         counts, floor = np.histogram(values, edges)[0], -number - 1
         tops, colour = floor + 0.64 * counts / counts.max(), VERMILION if number else BLUE
         axes.axhline(floor, color=RULE, linewidth=0.6)
         axes.stairs(tops, edges, baseline=floor, fill=True, color=colour, alpha=0.75, linewidth=0)
-        axes.plot([threshold] * 2, [floor, floor + 0.68], color=INK, linewidth=1, dashes=(3, 2))
+        axes.plot([threshold] * 2, [floor, floor + 0.66], color=INK, linewidth=1, dashes=(3, 2))
     axes.set_xlim(edges[0], edges[-1])
     return axes
 
@@ -145,10 +147,11 @@ def _spread(sets: Sequence[np.ndarray]) -> tuple[list[np.ndarray], str]:
     """The scores as they are drawn, and the axis's label. Outliers join the outermost bars."""
     tails = np.array([np.percentile(each, [1, 99]) for each in sets])
     low, high = tails.min(), tails.max()
-    clipped = [each.astype(np.float64).clip(low, high) for each in sets]
     if high < 0 and low / high > LOG_SPAN:
-        return [-np.log10(-each) for each in clipped], "−log₁₀(−score)"
-    return clipped, "score"
+        return [-np.log10(-each.clip(low, high)) for each in sets], "−log₁₀(−score)"
+    if reach := REACH * np.ptp(tails[0]):
+        low, high = max(low, tails[0, 0] - reach), min(high, tails[0, 1] + reach)
+    return [each.clip(low, high) for each in sets], "score"
 
 
 @_chart

@@ -11,7 +11,7 @@ from stages.report.charts import STROKES, Estimate, Stroke
 from stages.report.results import GUIDED, Results, method
 from stores.scores import AUTO, Row
 
-LEADERS = 6
+LEADERS = 8
 ROC_POINTS = 200
 
 

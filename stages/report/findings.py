@@ -35,9 +35,11 @@ def findings(results: Results) -> Iterator[Finding]:
     if auto.auroc < best.auroc:
         place = 1 + sum(row.auroc > auto.auroc for row in ranking)
         yield Finding(
-            f"`{AUTO}` loses to `{method(best)}`, and is number {place} of {len(ranking)}.",
+            f"`{AUTO}` loses to `{method(best)}`, and ranks {place} of {len(ranking)}.",
             f"{lead(best, auto)} The winner is known only with the OOD sets in hand.",
         )
+    elif auto not in (best, second):
+        yield Finding(f"`{AUTO}` has the same AUROC.", f"Its mean FPR95 is {auto.fpr95:.2f}.")
     guided, baseline = results.best("pvit", GUIDED), results.best(results.config.guide)
     if guided and baseline:
         yield _contest("PViT's guided energy", guided, baseline)
@@ -79,6 +81,6 @@ def left_out(scores: Scores) -> list[LeftOut]:
             networks.setdefault((name, reason), []).append(network)
     groups: dict[tuple[str, ...], LeftOut] = {}
     for (name, reason), where in networks.items():
-        shared = f"It{reason.removeprefix(name)}" if reason.startswith(f"{name} ") else reason
+        shared = reason.removeprefix(f"{name} ")
         groups.setdefault((shared, *where), LeftOut([], where, shared)).detectors.append(name)
     return list(groups.values())

@@ -41,7 +41,9 @@ def tabulate(scores: Scores) -> Table:
     by_set: dict[str, list[Row]] = {}
     for row in scores.rows:
         by_set.setdefault(row.ood_set, []).append(row)
-    means = ["mean", "mean-near", "mean-far"] if "mean-far" in by_set else ["mean"]
+    # With two sets or fewer, the near and far means would only repeat a column.
+    by_distance = "mean-far" in by_set and len(scores.ood_sets) > 2
+    means = ["mean", "mean-near", "mean-far"] if by_distance else ["mean"]
     lines: dict[tuple[str, str], Line] = {}
     for name, rows in by_set.items():
         for metric, pick in METRICS.items():
