@@ -136,6 +136,16 @@ def score(
             score.export(config, export)
 
 
+@app.command()
+def report(overrides: Overrides = None) -> None:
+    """Write results/report.html, and its table as Markdown and LaTeX."""
+    from pipeline.startup import workspace_settings
+    from stages import report
+
+    with workspace_settings(overrides) as config:
+        print(report.run(config))
+
+
 def main() -> None:
     """A fault of the user's or of the machine is a line or two, never a traceback."""
     handler = logging.StreamHandler()
