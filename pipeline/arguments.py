@@ -55,21 +55,20 @@ def _by_name(pairs: Sequence[tuple[str, object]], option: str) -> Settings:
     return dict(pairs)
 
 
+def _section(settings: Settings, key: str) -> Settings:
+    """Anything else than a section is left for validation to refuse."""
+    return section if isinstance(section := settings.get(key), dict) else {}
+
+
 def _locate_paths(typed: Settings, root: Path) -> None:
     """Rewrite, in place, each path among the settings that the user typed."""
-    data, priors = (
-        part if isinstance(part := typed.get(key), dict) else {} for key in ("data", "priors")
-    )
-    for sources in (data.get("id"), data.get("ood")):
-        for name, text in sources.items() if isinstance(sources, dict) else ():
-            sources[name] = _source(str(text), root)
-    places = [
-        (data, "root"),
-        *((one, key) for one in priors.values() for key in ("weights", "classes")),
-    ]
-    for section, key in places:
-        if isinstance(section, dict) and isinstance(text := section.get(key), str):
-            section[key] = text if text == "numbers" else _located(text, root)
+    data, priors = _section(typed, "data"), _section(typed, "priors")
+    for sources in (_section(data, "id"), _section(data, "ood")):
+        sources |= {name: _source(str(text), root) for name, text in sources.items()}
+    files = [(_section(priors, name), key) for name in priors for key in ("weights", "classes")]
+    for section, key in [(data, "root"), *files]:
+        if isinstance(text := section.get(key), str) and text != "numbers":
+            section[key] = _located(text, root)
 
 
 def settle(
@@ -89,8 +88,7 @@ def settle(
     unknown = _by_name([text.partition("=")[::2] for text in ood], "--ood")
     typed: Settings = {"data": {key: v for key, v in (("id", known), ("ood", unknown)) if v}}
     changes = params.parse_overrides(overrides)
-    has_images = known or "id" in settings.get("data", {}) or "id" in (changes.get("data") or {})
-    if not has_images:
+    if not (known or any("id" in _section(each, "data") for each in (settings, changes))):
         example, about = params.read_recipe("digits")
         settings, comment = params.merge(settings, example), f"{comment}\n{about}".strip()
         if settings.get("train", {}).get("trunk") == "scratch":

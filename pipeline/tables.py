@@ -1,6 +1,6 @@
 """The score table in the terminal. Names are printed as text, never as markup."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from rich import box
@@ -44,3 +44,14 @@ def print_scores(scores: Scores, guidance: str | None) -> None:
         same = f"; agrees with its prior on {agreement['test']:.1f}% of `test`" if agreement else ""
         print(f"{name}: accuracy {accuracy:.1f}%{same}")
     print(f"\nauto = {scores.choice.formula}\n{scores.choice.reason}")
+
+
+def print_open_set(summary: Mapping[tuple[str, str, str], Mapping[str, float]]) -> None:
+    names = {"accuracy": "accuracy", "auroc": "AUROC", "oscr": "OSCR"}
+    lines = [
+        (*key, *(f"{figures[name]:.1f} ± {figures[f'{name}_std']:.1f}" for name in names))
+        for key, figures in summary.items()
+    ]
+    print("Mean ± deviation over the splits, in percent\n")
+    groups = (group for _, group in groupby(lines, lambda line: line[:2]))
+    print_table(["benchmark", "network", "detector", *names.values()], groups, left=3)

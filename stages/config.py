@@ -82,13 +82,15 @@ class Data(Section):
 
 class Prior(Section):
     model: str
-    """timm/NAME, torchvision/ARCHITECTURE[.WEIGHTS], transformers/REPO, or
-    factory/MODULE:FUNCTION for a function that returns your classifier."""
+    """timm/NAME, torchvision/ARCHITECTURE[.WEIGHTS], transformers/REPO, or for a function that
+    returns your classifier factory/FILE.py:FUNCTION."""
     weights: str | None = None
     """A local .safetensors, .pt or .pth state dict, in place of the published weights."""
     classes: list[str] | str | None = None
     """The head's class names in order, a text file with one a line, or `numbers` for 0, 1, 2...
     Unset: the model's own, or for your own weights the sorted class folders."""
+    own_head: bool = True
+    """Whether the model's head is used where it covers your classes. If not, one is fitted."""
     size: Count | None = None
     """Input size in pixels. Unset: `image_size`, or else the model's own."""
     crop: Annotated[float, Field(gt=0, le=1)] | None = None

@@ -40,6 +40,8 @@ def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str
     With training images the head is cut down to their classes: the others count as unknown.
     """
     count = len(network.spec.classes)
+    if not config.priors[name].own_head and config.has_train:
+        return False
     stated = _stated_classes(config, name, count)
     own = stated or network.spec.classes
     if count and not any(own):  # The user's own weights, most likely trained through ImageFolder

@@ -51,7 +51,9 @@ def _compute(catalog: Catalog, ranks: Ranks, names: list[str], outdated: list[st
     config = catalog.config
     known = "val" if config.has_train else "test"
     classes = catalog.split(known).classes
-    networks = {n: _load(config, n) if n in outdated else catalog.network(n) for n in names}
+    networks = {
+        n: load_from_source(config, n) if n in outdated else catalog.network(n) for n in names
+    }
     fitted = [n for n in outdated if not adopt_own_head(config, n, networks[n], classes)]
     inference = Inference(catalog, ranks, networks)
     inference.compute(known, outdated)
@@ -66,7 +68,8 @@ def _compute(catalog: Catalog, ranks: Ranks, names: list[str], outdated: list[st
     inference.fill(ranks.on_first(lambda: stale_stores(catalog, names)))
 
 
-def _load(config: Config, name: str) -> "Network":
+def load_from_source(config: Config, name: str) -> "Network":
+    """The prior as its library or the user gives it, not as the workspace saved it."""
     from pvit.networks.priors import load_prior
 
     prior = config.priors[name]

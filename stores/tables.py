@@ -19,12 +19,7 @@ def stream_csv(stream: TextIO, columns: Sequence[str], rows: Iterable[Mapping[st
     """Write the rows as they come. A missing value or None is an empty cell."""
     writer = csv.writer(stream)
     writer.writerow(map(_cell, columns))
-    # Before Python 3.11.9 a bare carriage return is not quoted, and would start a new row.
-    quoting = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    for row in rows:
-        cells = [_cell(row.get(column)) for column in columns]
-        returns = any(isinstance(cell, str) and "\r" in cell for cell in cells)
-        (quoting if returns else writer).writerow(cells)
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
 
 
 def write_csv(

@@ -28,7 +28,8 @@ class Network(nn.Module):
         """`model` is the library's, with its head already taken out."""
         super().__init__()
         self.spec = spec
-        self.body = ViTBody(model, spec.token, len(spec.classes)) if is_plain_vit(model) else model
+        plain = is_plain_vit(model, spec.preprocessing.size)
+        self.body = ViTBody(model, spec.token, len(spec.classes)) if plain else model
         self.weight = nn.Parameter(torch.zeros(len(spec.classes), spec.width))
         self.bias = nn.Parameter(torch.zeros(len(spec.classes)))
         self.precision = torch.float32

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from pvit.files import file_digest, fingerprint
 from pvit.manifest import Manifest, StaleError
@@ -45,10 +45,10 @@ class NetworkManifest(Manifest):
     """The digest of the weights file."""
     body: str
     """Stands for the function from an image to its features: a new head leaves it as it is."""
-    settings: dict[str, Any] = {}
-    files: dict[str, str] = {}
+    settings: dict[str, Any] = Field(default_factory=dict)
+    files: dict[str, str] = Field(default_factory=dict)
     """Digests of the user's files that the network was made from, by their role."""
-    curves: Curves = {}
+    curves: Curves = Field(default_factory=dict)
 
     @property
     def identity(self) -> str:

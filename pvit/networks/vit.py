@@ -10,8 +10,8 @@ from pvit.errors import PvitError
 from pvit.networks.spec import PriorToken
 
 
-def is_plain_vit(model: nn.Module) -> bool:
-    """Whether `model` is a timm ViT of standard blocks whose head reads the class token."""
+def is_plain_vit(model: nn.Module, size: int) -> bool:
+    """Whether `model` is a timm ViT for this size, of standard blocks, read at its class token."""
     if type(model) is not VisionTransformer:
         return False
     standard = all(
@@ -20,7 +20,7 @@ def is_plain_vit(model: nn.Module) -> bool:
         and getattr(block.attn, "gate", None) is None
         for block in model.blocks
     )
-    fixed_grid = model.pos_embed is not None and not model.dynamic_img_size
+    fixed_grid = model.pos_embed is not None and model.patch_embed.img_size == (size, size)
     return standard and fixed_grid and model.global_pool == "token"
 
 
@@ -52,7 +52,7 @@ class ViTBody(nn.Module):
     def embed(self, pixels: Tensor, permutation: Tensor | None = None) -> Tensor:
         """The tokens (N, T, D) that enter the first block."""
         vit = self.vit
-        patches, positions = vit.patch_embed(pixels), self.positions(permutation)
+        patches, positions = vit.patch_embed(pixels).flatten(1, -2), self.positions(permutation)
         learnt = [token for token in (vit.cls_token, vit.reg_token) if token is not None]
         prefix = torch.cat(learnt, dim=1).expand(patches.shape[0], -1, -1)
         if vit.no_embed_class:

@@ -1,0 +1,89 @@
+# Every out persists: a stage checks its own outputs, redoes only what is stale or damaged, and
+# leaves earlier results whole when it fails.
+stages:
+  fetch:
+    foreach: ${data.fetch}
+    do:
+      cmd: pipeline fetch "${item}"
+      outs:
+        - datasets/${item}.tar: {persist: true}
+
+  pack:
+    foreach: ${data.id}
+    do:
+      cmd: pipeline pack "${key}"
+      deps:
+        - ${item}
+      params:
+        - seed
+        - data.id
+        - data.root
+        - data.val_share
+        - data.calibration_share
+        - data.test_share
+        - data.shard_size
+        - data.max_unreadable
+      outs:
+        - artifacts/shards/${key}: {persist: true}
+
+  pack-ood:
+    foreach: ${data.ood}
+    do:
+      cmd: pipeline pack "ood-${key}"
+      deps:
+        - ${item}
+      params: [data.root, data.shard_size, data.max_unreadable]
+      outs:
+        - artifacts/shards/ood-${key}: {persist: true}
+
+  precompute-priors:
+    cmd: pipeline precompute-priors
+    deps:
+      - artifacts/shards
+    params: [priors, image_size, train.prior, data.id, data.ood]
+    outs:
+      - artifacts/priors: {persist: true}
+
+  train:
+    cmd: pipeline train --no-predict
+    deps:
+      - artifacts/priors/for-training.json
+    params: [train, seed, image_size]
+    outs:
+      - artifacts/weights: {persist: true}
+      - results/curves: {persist: true, cache: false}
+
+  predict:
+    cmd: pipeline predict
+    deps: [artifacts/weights, artifacts/priors, artifacts/shards]
+    outs:
+      - artifacts/networks: {persist: true}
+
+  score:
+    cmd: pipeline score
+    deps: [artifacts/priors, artifacts/networks]
+    params: [score, seed, data.near, bundle.detector]
+    outs:
+      - artifacts/scores: {persist: true}
+      - results/metrics.csv: {persist: true, cache: false}
+    metrics:
+      - results/metrics.json: {persist: true, cache: false}
+
+  report:
+    cmd: pipeline report
+    deps: [artifacts/scores, artifacts/weights]
+    outs:
+      - results/report.html: {persist: true}
+      - results/table.md: {persist: true, cache: false}
+      - results/table.tex: {persist: true, cache: false}
+
+  bundle:
+    cmd: pipeline bundle
+    deps: [artifacts/scores/choice, artifacts/priors/for-bundle.json, artifacts/weights]
+    params: [bundle, score.bank_size]
+    outs:
+      - artifacts/bundle: {persist: true}
+
+plots:
+  - results/curves/train.csv: {x: step, y: loss, title: Training loss}
+  - results/curves/val.csv: {x: epoch, y: accuracy, title: Validation accuracy}

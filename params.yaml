@@ -1,0 +1,135 @@
+# The embedded example: scikit-learn's handwritten digits. 0 to 5 are known; 6 to 9 and crops of
+# two photographs are unknown. Its only download is the prior.
+
+# Seeds the splits, the training and the intervals.
+seed: 0
+
+# Input size of every network. Unset: each uses its own, and DINOv2 uses 224.
+image_size: 70
+
+# The images: folders, archives, WebDataset shards or lists.
+data:
+  # Paths of the known images. Without `test`, it is cut from `train`. Without `train`, the priors'
+  # own heads are evaluated.
+  id:
+    train: "datasets/digits-known.tar"
+  # Unknown images to measure against, as NAME: PATH. None are needed for a detector.
+  ood:
+    digits: "datasets/digits-unknown.tar"
+    photos: "datasets/photos.tar"
+  # The OOD sets that resemble the known images. The others then count as far.
+  near: ["digits"]
+  # Data sets that `pipeline fetch` writes to datasets/NAME.tar, for use as paths above.
+  fetch: ["digits-known", "digits-unknown", "photos"]
+  # The folder that the paths in image lists start from. Unset: each list's own folder.
+  root: null
+  # Share of the training images that chooses the head's penalty and the detector.
+  val_share: 0.1
+  # Share of the training images that sets the threshold, and serves nothing else.
+  calibration_share: 0.1
+  # Share of the training images that becomes `test` when no test images are given.
+  test_share: 0.2
+  # Images in a shard, and so rows in a Zarr chunk.
+  shard_size: 256
+  # Share of a source's images that may be unreadable before `pack` stops.
+  max_unreadable: 0.1
+
+# The frozen networks, by the name that they get in the results.
+priors:
+  dinov2-s:
+    # timm/NAME, torchvision/ARCHITECTURE[.WEIGHTS], transformers/REPO, or for a function that
+    # returns your classifier factory/FILE.py:FUNCTION.
+    model: "timm/vit_small_patch14_dinov2.lvd142m"
+    # A local .safetensors, .pt or .pth state dict, in place of the published weights.
+    weights: null
+    # The head's class names in order, a text file with one a line, or `numbers` for 0, 1, 2...
+    # Unset: the model's own, or for your own weights the sorted class folders.
+    classes: null
+    # Whether the model's head is used where it covers your classes. If not, one is fitted.
+    own_head: true
+    # Input size in pixels. Unset: `image_size`, or else the model's own.
+    size: null
+    # Share of the shorter side that the centre crop keeps. Unset: the model's own.
+    crop: null
+    # Channel means on a scale of 0 to 1. Unset: the model's own.
+    mean: null
+    # Channel deviations on a scale of 0 to 1. Unset: the model's own.
+    std: null
+
+# How PViT and ViPER are trained.
+train:
+  # What to train: `pvit`, and `viper`, a plain ViT with the position-shuffle objective.
+  networks: ["pvit"]
+  # The prior whose logits PViT reads. Unset: the first.
+  prior: null
+  # Where the weights start: `prior` (DINOv2-S if that is no plain timm ViT), `scratch`, or
+  # timm/NAME.
+  trunk: "prior"
+  # Passes over the training images; 0 trains nothing. Unset: chosen from their number.
+  epochs: null
+  # Images in a step, over all processes together.
+  batch_size: 16
+  # AdamW's peak rate. It rises linearly, then falls linearly to zero.
+  learning_rate: 5e-05
+  # Share of the steps over which the rate rises.
+  warmup: 0.1
+  # AdamW's decay of the weight matrices.
+  weight_decay: 0.01
+  # Share of a pretrained trunk's blocks that stay fixed. The prior token enters after them.
+  frozen: 0.5
+  # Whether PViT gets the prior token. Without it, it is a plain ViT.
+  prior_token: true
+  # Scale of the prior token.
+  alpha: 0.1
+  # Share of the training rows whose prior token is blanked, so that PViT reads the image.
+  prior_dropout: 0.5
+  # Weight of the loss that asks for uniform predictions on position-shuffled images.
+  viper_weight: 0.5
+  # Share of each batch that is also shown shuffled.
+  viper_share: 0.25
+  # Added to all logits at the start. It changes no prediction, but keeps the `ed` guidance from
+  # being the distance between two nearly equal vectors.
+  logit_offset: 10.0
+  # The size of a trunk that is trained from scratch.
+  scratch:
+    # Width of a token.
+    width: 384
+    # Number of blocks.
+    depth: 12
+    # Attention heads in a block.
+    heads: 6
+    # Hidden width of a block's MLP.
+    mlp_width: 768
+    # Side of a patch in pixels.
+    patch_size: 16
+
+# How detectors are compared.
+score:
+  # The detectors in the table. Unset: all that suit each network.
+  detectors: null
+  # The one guidance that is shown, and that leads metrics.json. Unset: all three.
+  guidance: null
+  # Most training rows that the neighbour detectors keep.
+  bank_size: 200000
+  # Resamples behind each 95% interval.
+  bootstrap: 1000
+
+# The detector that is deployed.
+bundle:
+  # `auto`, or NETWORK/DETECTOR such as pvit/pge-ed, or several joined by +.
+  detector: "auto"
+  # Share of known images that may be called unknown. `detect` can override it.
+  false_alarm_rate: 0.05
+
+# How work uses the machine. A change here makes nothing stale.
+runtime:
+  # `auto` (CUDA, then MPS, then the CPU) or a torch device.
+  device: "auto"
+  # `auto` takes bfloat16 where the hardware computes in it. Heads stay in float32.
+  precision: "auto"
+  # Images in an inference batch. Unset: chosen for the device.
+  batch_size: null
+  # Workers that decode images. Unset: chosen from the number of cores.
+  workers: null
+  # Processes, one a GPU, that `precompute-priors`, `train` and `predict` start by torchrun.
+  processes: 1

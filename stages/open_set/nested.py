@@ -1,0 +1,61 @@
+"""A workspace inside the user's, which holds only one set of known classes."""
+
+from collections.abc import Iterator, Sequence
+
+from pvit.files import fingerprint
+from stages.catalog import Catalog, prior_model
+from stages.config import Config
+from stages.open_set.protocol import OUTSIDE_SET
+from stages.pack import pack_items
+from stores.sources import Item
+
+OTHERS = "others"
+TRAINING_SPLITS = ("train", "val", "calibration")
+
+
+def items_of(catalog: Catalog, splits: Sequence[str]) -> Iterator[Item]:
+    """The packed images again, with their paths and class names."""
+    for split in catalog.splits(splits).values():
+        for index in (shard.index() for shard in split.shards):
+            for row, (path, label) in enumerate(zip(index.paths, index.labels, strict=True)):
+                yield Item(path, split.classes[label] if label >= 0 else None, index.read(row))
+
+
+def nested_config(config: Config, known: Sequence[str], unknown_sets: Sequence[str]) -> Config:
+    """The user's settings, except that no prior keeps a head that has seen other classes."""
+    priors = {
+        name: prior.model_copy(
+            update={
+                "model": prior_model(config, name),
+                "weights": prior.weights and str(config.path(prior.weights)),
+                "classes": None,
+                "own_head": False,
+            }
+        )
+        for name, prior in config.priors.items()
+    }
+    sources = {
+        "id": {"train": "train", "test": "test"},
+        "ood": {name: name for name in unknown_sets},
+        "near": [],
+    }
+    changes = {
+        "priors": priors,
+        "data": config.data.model_copy(update=sources),
+        "score": config.score.model_copy(update={"bootstrap": 1}),
+    }
+    root = config.workspace.work / "open-set" / fingerprint(list(known))[:12]
+    root.mkdir(parents=True, exist_ok=True)
+    return config.model_copy(update=changes).at(root)
+
+
+def pack_nested(catalog: Catalog, nested: Config, known: Sequence[str]) -> None:
+    """The unknown classes' training images are left behind here, so no later step can see them."""
+    streams = {
+        "train": (item for item in items_of(catalog, TRAINING_SPLITS) if item.label in known),
+        "test": (item for item in items_of(catalog, ["test"]) if item.label in known),
+        f"ood-{OTHERS}": (item for item in items_of(catalog, ["test"]) if item.label not in known),
+        f"ood-{OUTSIDE_SET}": items_of(catalog, [f"ood-{OUTSIDE_SET}"]),
+    }
+    for source in nested.sources:
+        pack_items(streams[source], nested, source)
