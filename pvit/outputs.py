@@ -36,8 +36,9 @@ class Outputs:
     def __post_init__(self) -> None:
         for name, array in self.arrays().items():
             object.__setattr__(self, name, torch.as_tensor(array))
-        rows = {name: len(array) for name, array in self.arrays().items()}
-        if len(set(rows.values())) > 1:
+        # `len` would fix the batch size in an exported graph.
+        rows = {name: array.shape[0] for name, array in self.arrays().items()}
+        if any(count != rows["logits"] for count in rows.values()):
             raise PvitError(f"The arrays differ in their number of rows: {rows}.")
 
     def __len__(self) -> int:

@@ -1,0 +1,98 @@
+"""Exported graphs in ONNX Runtime. An export is slow, so two bundles share all the detectors."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import run_stages
+from PIL import Image
+from test_bundle import bundled_copy, close, examples, load, paths_of, scores_of
+
+import pvit
+from pvit.detectors import DETECTORS
+from pvit.preprocessing import Preprocessing, prepare
+from stages import bundle
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+# These need features that are never negative, which a ViT's are not.
+AFTER_RELU = ("ash", "scale")
+FACTORY = """
+import torch
+from torch import nn
+
+def make():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 6))
+"""
+
+
+def compare(file, loaded, paths):
+    """Run the graph on what its metadata alone says, at several batch sizes. Gives the metadata."""
+    session = onnxruntime.InferenceSession(file)
+    texts = session.get_modelmeta().custom_metadata_map
+    about = {key: json.loads(text) for key, text in texts.items()}
+    assert [each.name for each in session.get_outputs()] == ["class", "score", "p_value"]
+    for count in (1, 5, len(paths)):
+        feed = {}
+        for name, settings in about["preprocessing"].items():
+            wanted = Preprocessing(**settings, mean=(0, 0, 0), std=(1, 1, 1))
+            feed[name] = np.stack([prepare(path, [wanted])[wanted] for path in paths[:count]])
+        classes, scores, p_values = session.run(None, feed)
+        expected = loaded.detect(paths[:count])
+        assert [about["classes"][n] for n in classes] == [each.class_name for each in expected]
+        assert scores.tolist() == close(scores_of(expected))
+        assert p_values.tolist() == [each.p_value for each in expected]
+    return about
+
+
+def test_pvit_with_every_detector_and_the_manuals_example(scored, tmp_path, cli):
+    terms = [f"pvit/{name}" for name in DETECTORS if name not in AFTER_RELU]
+    root = tmp_path / "workspace"
+    config = bundled_copy(scored, root, " + ".join([*terms, "tiny/knn"]))
+    (command,) = examples("sh", onnx=True)
+    code, _, err = cli(root, *shlex.split(command)[1:])
+    assert (code, err.count("\n")) == (0, 1), err
+    loaded, paths = load(config), paths_of(config, "test")[:40] + paths_of(config, "ood-noise")[:9]
+    about = compare(root / "detector.onnx", loaded, paths)
+    assert (list(about["preprocessing"]), about["false_alarm_rate"]) == (["images"], 0.05)
+    assert bytes(Path(pvit.__file__).parent) not in (root / "detector.onnx").read_bytes()
+
+    Image.open(paths[0]).resize((90, 61)).save(root / "photo.jpg")
+    (example,), names = examples("python", onnx=True), {}
+    exec(example, names)
+    assert names["scores"][0] == pytest.approx(loaded.detect("photo.jpg").score, rel=0.01, abs=0.1)
+
+
+def test_a_factory_runs_only_when_it_is_passed(new_workspace, tmp_path, cli):
+    (tmp_path / "model.py").write_text(FACTORY)
+    factory = f"{tmp_path / 'model.py'}:make"
+    config = new_workspace(
+        tmp_path / "workspace",
+        "train.epochs=0",
+        "score.detectors=[msp]",
+        "bundle.detector=large/ash + small/scale",
+        "priors.small.size=16",
+        "priors.small.own_head=false",
+        "priors.large.own_head=false",
+        priors=[f"large=factory/{factory}", f"small=factory/{factory}"],
+        ood=[],
+    )
+    run_stages(config)
+    bundle.run(config)
+    folder, paths = config.workspace.bundle, paths_of(config, "test")[:30]
+    assert not any(b"model.py" in path.read_bytes() for path in folder.rglob("*.json"))
+    for command in (("detect", folder, paths[0]), ("export-onnx", folder, "own.onnx")):
+        code, _, err = cli(tmp_path, *command)
+        assert code == 1
+        assert "--factory FILE.py:make" in err
+        code, _, err = cli(tmp_path, *command, "--factory", "model.py:make")
+        assert code == 0, err
+    exec(FACTORY, names := {})
+    loaded = pvit.load(folder, "cpu", "float32", factories={"make": names["make"]})
+    about = compare(tmp_path / "own.onnx", loaded, paths)
+    sizes = {name: settings["size"] for name, settings in about["preprocessing"].items()}
+    assert sizes == {"images_0": 32, "images_1": 16}
