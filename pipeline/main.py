@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from pipeline import deploy
 from pvit.errors import PvitError
 
 app = typer.Typer(
@@ -144,6 +145,10 @@ def report(overrides: Overrides = None) -> None:
 
     with workspace_settings(overrides) as config:
         print(report.run(config))
+
+
+for command in (deploy.bundle, deploy.detect, deploy.export_onnx):
+    app.command()(command)
 
 
 def main() -> None:
