@@ -70,7 +70,7 @@ train:
   # Images in a step, over all processes together.
   batch_size: 16
   # AdamW's peak rate. It rises linearly, then falls linearly to zero.
-  learning_rate: 5e-05
+  learning_rate: 3e-05
   # Share of the steps over which the rate rises.
   warmup: 0.1
   # AdamW's decay of the weight matrices.

@@ -4,15 +4,14 @@ At scale 1 there are 100,000 training rows of width 768, 1,000 classes and 10,00
 sides start from the same tensors in memory, and neither is timed on the logits that it is given.
 """
 
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from pytorch_ood import detector as peers
 from torch import Tensor, nn
 
+from benchmarks.harness import Comparison, Options, in_turns, seconds
 from pvit.detectors import Reference, create, fit_all, score_all
 from pvit.outputs import Head, Outputs
 
@@ -74,12 +73,12 @@ def peer_scores(
     return peer.fit_features(features, labels).predict_features(queries.features)
 
 
-def run(scale: float, repeats: int, device: str) -> list[tuple[str, float, float]]:
-    """(work, the peer's median seconds, ours) for each detector, and last for all together.
+def run(options: Options) -> Iterator[Comparison]:
+    """Each detector, and last all together.
 
     The peer shares nothing between detectors, so its time for all is the sum of its times.
     """
-    train, head, queries = _generate(scale, device)
+    train, head, queries = _generate(options.scale, options.device)
 
     def ours(*names: str) -> None:
         detectors = {name: create(name, **SHARED[name]) for name in names}
@@ -87,22 +86,14 @@ def run(scale: float, repeats: int, device: str) -> list[tuple[str, float, float
             raise RuntimeError(f"The generated features should suit every detector: {reasons}")
         score_all(detectors, queries)
 
-    def seconds(work: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        work()
-        if torch.device(device).type != "cpu":
-            torch.accelerator.synchronize()
-        return time.perf_counter() - start
-
     seconds(lambda: head(queries.features).logsumexp(1))  # Starts the device and its threads.
-    rows = []
+    total = 0.0
     for name, settings in SHARED.items():
         peer = partial(peer_scores, name, create(name, **settings).settings, train, head, queries)
-        pairs = [(seconds(peer), seconds(partial(ours, name))) for _ in range(repeats)]
-        peer_time, our_time = map(statistics.median, zip(*pairs, strict=True))
-        rows.append((name, peer_time, our_time))
-    together = statistics.median(seconds(partial(ours, *SHARED)) for _ in range(repeats))
-    return [*rows, ("all together", sum(row[1] for row in rows), together)]
+        theirs, mine = in_turns(options.repeats, peer, partial(ours, name))
+        total += theirs
+        yield name, theirs, mine
+    yield "all together", total, in_turns(options.repeats, partial(ours, *SHARED))[0]
 
 
 def _generate(scale: float, device: str) -> tuple[Outputs, Head, Outputs]:

@@ -25,11 +25,6 @@ log = logging.getLogger(__name__)
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting of params.yaml.")
 ]
-Priors = Annotated[
-    list[str] | None,
-    Option(metavar="SPEC", help="[NAME=]LIBRARY/MODEL[@WEIGHTS], such as timm/resnet18.a1_in1k."),
-]
-Recipe = Annotated[str | None, Option(metavar="NAME", help="Start from a recipe, such as paper.")]
 
 
 class Guidance(StrEnum):
@@ -44,8 +39,11 @@ def init(
     train: Annotated[str | None, Option(metavar="PATH", help="Known images, by class.")] = None,
     test: Annotated[str | None, Option(metavar="PATH", help="Known images to test on.")] = None,
     ood: Annotated[list[str] | None, Option(metavar="NAME=PATH", help="Unknown images.")] = None,
-    prior: Priors = None,
-    recipe: Recipe = None,
+    prior: Annotated[
+        list[str] | None,
+        Option(metavar="SPEC", help="[NAME=]LIBRARY/MODEL[@WEIGHTS], as timm/resnet18.a1_in1k."),
+    ] = None,
+    recipe: Annotated[str | None, Option(metavar="NAME", help="Such as paper.")] = None,
     overrides: Overrides = None,
 ) -> None:
     """Make a workspace for your images, or without any for the embedded example."""
@@ -145,6 +143,25 @@ def report(overrides: Overrides = None) -> None:
 
     with workspace_settings(overrides) as config:
         print(report.run(config))
+
+
+@app.command()
+def open_set(
+    benchmarks: Annotated[
+        list[str] | None,
+        Argument(help="cifar10, cifar+10, cifar+50 or tiny-imagenet. Default: seeded splits."),
+    ] = None,
+    known: Annotated[int | None, Option(help="Known classes in each seeded split.")] = None,
+    splits: Annotated[int, Option(min=1, help="How many splits to run.")] = 5,
+    overrides: Overrides = None,
+) -> None:
+    """Treat some classes as unknown, and report accuracy, AUROC and OSCR over several splits."""
+    from pipeline.startup import workspace_settings
+    from pipeline.tables import print_open_set
+    from stages import open_set
+
+    with workspace_settings(overrides) as config:
+        print_open_set(open_set.run(config, benchmarks or (), known, splits))
 
 
 for command in (deploy.bundle, deploy.detect, deploy.export_onnx):

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from pvit.combination import Combination
@@ -24,6 +25,7 @@ FROZEN_WEIGHT = 0.5
 # The points of held-out AUROC by which a candidate must lead the fixed sum. Less is often noise.
 MARGIN = 0.5
 HOLDOUT_ROWS = 6000
+HOLDOUT_CLASSES = 150
 
 
 def choose(catalog: Catalog, fitter: Fitter) -> Choice:
@@ -79,7 +81,7 @@ def _choose_frozen(catalog: Catalog) -> tuple[list[Term], str]:
             name: (_sample(catalog, name, "train", classes), _sample(catalog, name, "val", classes))
             for name in config.priors
         }
-        if ranking := rank_candidates(samples, classes, config.seed):
+        if ranking := rank_candidates(samples, min(classes, HOLDOUT_CLASSES), config.seed):
             leader = max(ranking, key=ranking.__getitem__)
             tried = f"With a third of the classes held out in turn, of {len(ranking)} candidates"
             reason = (
@@ -97,8 +99,16 @@ def _choose_frozen(catalog: Catalog) -> tuple[list[Term], str]:
 
 def _sample(catalog: Catalog, name: str, split: str, classes: int) -> Sample:
     store = catalog.store(name, split)
-    chunks = ({key: store.read(key, n) for key in ("features", "labels")} for n in store.chunks)
-    return collect(chunks, classes, HOLDOUT_ROWS)
+    # Among very many classes a seeded draw stands for all, which bounds the time and the memory.
+    kept = min(classes, HOLDOUT_CLASSES)
+    drawn = np.sort(np.random.default_rng(catalog.config.seed).permutation(classes)[:kept])
+    label = np.full(classes, -1)
+    label[drawn] = np.arange(kept)
+    chunks = (
+        {"features": store.read("features", n), "labels": label[store.read("labels", n)]}
+        for n in store.chunks
+    )
+    return collect(chunks, kept, HOLDOUT_ROWS)
 
 
 def _right(catalog: Catalog, name: str) -> torch.Tensor:

@@ -132,7 +132,7 @@ class Train(Section):
     """Passes over the training images; 0 trains nothing. Unset: chosen from their number."""
     batch_size: Count = 16
     """Images in a step, over all processes together."""
-    learning_rate: Annotated[float, Field(gt=0)] = 5e-5
+    learning_rate: Annotated[float, Field(gt=0)] = 3e-5
     """AdamW's peak rate. It rises linearly, then falls linearly to zero."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """Share of the steps over which the rate rises."""

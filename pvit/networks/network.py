@@ -1,12 +1,14 @@
 """The one type behind priors, PViT and ViPER."""
 
 import hashlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from pvit.errors import PvitError
 from pvit.files import fingerprint
@@ -16,6 +18,16 @@ from pvit.networks.heads import take_head
 from pvit.networks.spec import WEIGHTS_FILE, NetworkManifest, NetworkSpec
 from pvit.networks.vit import ViTBody, is_plain_vit
 from pvit.outputs import Head, Outputs
+
+
+class _NoRandomInit(TorchFunctionMode):
+    """Skips drawing weights that are about to be overwritten, which is most of a model's loading."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "").endswith(("uniform_", "normal_", "erfinv_")):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs)
 
 
 class Network(nn.Module):
@@ -116,7 +128,9 @@ class Network(nn.Module):
         """Rebuild a saved network offline. `remedy` ends the error for a damaged one."""
         manifest = NetworkManifest.read(folder, remedy)
         manifest.verify(folder, remedy)
-        model = build(manifest.spec, factories)
+        # A user's own model may keep random values outside its state dict.
+        with nullcontext() if manifest.spec.library == "factory" else _NoRandomInit():
+            model = build(manifest.spec, factories)
         try:
             take_head(model, manifest.spec.cut)
             network = cls(manifest.spec, model)

@@ -31,8 +31,8 @@ VALIDATION_ROWS = 256
 
 
 def choose_epochs(rows: int) -> int:
-    """About 2,000 images seen, within one to five passes. A pretrained trunk needs few steps."""
-    return min(5, math.ceil(2000 / rows))
+    """At least 1,500 images seen, within five passes. A pretrained trunk needs few steps."""
+    return min(5, math.ceil(1500 / rows))
 
 
 def rate_factor(step: int, steps: int, warmup: float) -> float:

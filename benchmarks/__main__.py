@@ -1,0 +1,51 @@
+"""python -m benchmarks [NAME]... [--device cuda] [--scale 50] [--repeats 3]"""
+
+import os
+import tempfile
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks.harness import Options
+from pipeline.tables import print_table
+from pvit.hardware import Hardware
+
+UNITS = {
+    "precompute": "s",
+    "training": "s",
+    "detectors": "s",
+    "detect": "s",
+    "overhead": "s",
+    "memory": "MB",
+}
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(UNITS)}.")] = None,
+    device: str = "auto",
+    scale: Annotated[float, typer.Option(help="Multiplies the number of images or rows.")] = 1.0,
+    repeats: int = 3,
+    bundle: Annotated[Path, typer.Option(help="For `detect`.")] = Path("artifacts/bundle"),
+) -> None:
+    """Time pvit and the other side in turns, and print their medians and the ratio."""
+    if unknown := set(names or ()) - set(UNITS):
+        raise typer.BadParameter(f"There is no benchmark {unknown.pop()!r}.")
+    hardware = Hardware.choose(device)
+    print(f"On {hardware}, with {os.cpu_count()} cores; medians of {repeats}.")
+    for name in names or UNITS:
+        with tempfile.TemporaryDirectory() as folder:
+            options = Options(Path(folder), str(hardware.device), scale, repeats, bundle)
+            rows = [
+                (work, f"{theirs:.4g}", f"{ours:.4g}", f"{theirs / ours:.2f}")
+                for work, theirs, ours in import_module(f"benchmarks.{name}").run(options)
+            ]
+        print()
+        print_table(
+            [name, f"other, {UNITS[name]}", f"ours, {UNITS[name]}", "other / ours"], [rows], 1
+        )
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,64 @@
+"""Timing in turns, and the generated inputs that the benchmarks share."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from sklearn.datasets import load_sample_images
+
+Comparison = tuple[str, float, float]
+"""What was compared, the other side's figure, and ours."""
+
+
+@dataclass(frozen=True)
+class Options:
+    folder: Path
+    """Scratch space, deleted afterwards."""
+    device: str
+    scale: float
+    repeats: int
+    bundle: Path
+
+    def count(self, at_scale_one: int) -> int:
+        return max(1, round(self.scale * at_scale_one))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter() - start
+
+
+def in_turns(repeats: int, *works: Callable[[], object]) -> list[float]:
+    """The median seconds of each. Taking turns spreads the machine's moods over all of them."""
+    rounds = [[seconds(work) for work in works] for _ in range(repeats)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def write_photos(folder: Path, count: int, size: tuple[int, int], classes: int = 4) -> Path:
+    """Distinct JPEG crops of scikit-learn's two photographs, in class folders."""
+    photos = [Image.fromarray(array) for array in load_sample_images().images]
+    random = np.random.default_rng(0)
+    for number in range(count):
+        left, top, width = random.uniform((0, 0, 200), (240, 120, 400))
+        box = (left, top, left + width, top + 0.75 * width)
+        path = folder / f"class{number % classes}" / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        photos[number % 2].resize(size, Image.Resampling.BILINEAR, box).save(path, quality=90)
+    return folder
+
+
+def write_weights(folder: Path, architecture: str, **arguments: int) -> Path:
+    """Random weights cost as much to run as trained ones, and need no download."""
+    path = folder / f"{architecture}.safetensors"
+    save_file(timm.create_model(architecture, **arguments).state_dict(), path)
+    return path

@@ -1,0 +1,129 @@
+"""The pipeline as users run it: through DVC, in separate processes."""
+
+import csv
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import shell
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+def repro(folder, **environment):
+    """The stages that ran, and what they said."""
+    done = shell("dvc", "repro", cwd=folder, **environment)
+    return re.findall(r"Running stage '(.+)'", done.stdout), done.stderr
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    shell("git", *identity, *arguments, cwd=folder)
+
+
+def test_a_workspace_through_its_life(new_workspace, images, tmp_path):
+    sources, root = tmp_path / "my $images; #1", tmp_path / "workspace"
+    shutil.copytree(images, sources)
+    untouched = {path: path.read_bytes() for path in sources.rglob("*.png")}
+    root.mkdir()
+    git(root, "init")
+    paths = {name: str(sources / name) for name in ("train", "test")}
+    new_workspace(
+        root, "score.detectors=[pge-ed,vim]", ood=[f"digits={sources / 'digits'}"], **paths
+    )
+    assert {"pack@train", "precompute-priors", "train", "score", "report", "bundle"} < set(
+        repro(root)[0]
+    )
+    assert untouched == {path: path.read_bytes() for path in sources.rglob("*.png")}
+    assert repro(root)[0] == []
+    assert "pge-ed" in shell("pipeline", "score", "--guidance", "ed", cwd=root).stdout
+    assert "up to date" in shell("dvc", "status", cwd=root).stdout
+    assert "auto.auroc" in shell("dvc", "metrics", "show", "--md", cwd=root).stdout
+    assert "Training loss" in shell("dvc", "plots", "show", "--json", cwd=root).stdout
+
+    # One OOD set is added, and an image of the other is removed.
+    text = (root / "params.yaml").read_text()
+    (root / "params.yaml").write_text(
+        text.replace("  ood:\n", f"  ood:\n    noise: '{sources / 'noise'}'\n")
+    )
+    max((sources / "digits").iterdir()).unlink()
+    stages, said = repro(root)
+    packs = {"pack-ood@noise", "pack-ood@digits"}
+    assert set(stages) == packs | {"precompute-priors", "predict", "score", "report"}
+    assert set(re.findall(r"stored (\S+)", said)) == {"ood-noise", "ood-digits"}
+    assert "1 of 2 shards are done" in said
+
+    # A clone at another path, on which the images are absent
+    shell("dvc", "remote", "add", "--default", "local", tmp_path / "remote", cwd=root)
+    shell("dvc", "push", cwd=root)
+    git(root, "add", ".")
+    git(root, "commit", "--message", "Results")
+    git(tmp_path, "clone", root, "clone")
+    shutil.rmtree(sources)
+    shell("dvc", "pull", cwd=tmp_path / "clone")
+    scored = shell("pipeline", "score", cwd=tmp_path / "clone")
+    assert scored.stdout == shell("pipeline", "score", cwd=root).stdout
+    assert "up to date" in shell("dvc", "status", "score", cwd=tmp_path / "clone").stdout
+    verdicts = shell(
+        "pipeline", "detect", "artifacts/bundle", images / "noise", cwd=tmp_path / "clone"
+    )
+    assert verdicts.stdout.count("unknown") >= 38
+
+
+def check_embedded_results(root):
+    with (root / "results/metrics.csv").open() as stream:
+        rows = [row for row in csv.DictReader(stream) if row["ood_set"] == "digits"]
+    auroc = {row["detector"]: float(row["auroc"]) for row in rows if row["network"] != "dinov2-s"}
+    assert min(auroc["pge-ce"], auroc["pge-ed"], auroc["pge-kl"]) > 70
+    assert float(rows[0]["auroc"]) > 85
+    assert (root / "results/report.html").is_file() and any((root / "artifacts/bundle").iterdir())
+
+
+def test_pvit_separates_unknown_digits_under_each_guidance(tmp_path):
+    """The embedded example with the real prior, a little smaller, in a folder without git."""
+    shell(
+        "pipeline",
+        "init",
+        tmp_path,
+        "--set",
+        "image_size=56",
+        "--set",
+        "train.epochs=1",
+        cwd=tmp_path,
+    )
+    repro(tmp_path)
+    check_embedded_results(tmp_path)
+
+
+@pytest.mark.slow
+def test_an_ablation_runs_as_an_experiment(new_workspace, tmp_path):
+    git(tmp_path, "init")
+    new_workspace(tmp_path, "score.detectors=[pge-ed,pge-kl]")
+    git(tmp_path, "add", ".")
+    git(tmp_path, "commit", "--message", "Start")
+    changes = ["train.alpha=1", "train.prior_token=false", "score.guidance=kl"]
+    shell(
+        "dvc", "exp", "run", *(part for change in changes for part in ("-S", change)), cwd=tmp_path
+    )
+    assert '"token": null' in (tmp_path / "artifacts/weights/pvit/manifest.json").read_text()
+    assert "pge.auroc" in shell("dvc", "metrics", "show", "--md", cwd=tmp_path).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source", [str(CHECKOUT), f"git+{CHECKOUT.as_uri()}"], ids=["wheel", "git"]
+)
+def test_an_installed_package_works_outside_the_checkout(source, tmp_path):
+    site, pip = tmp_path / "site", [sys.executable, "-m", "pip"]
+    shell(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source, cwd=tmp_path)
+    shell(*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl"), cwd=tmp_path)
+    assert (site / "pvit/py.typed").is_file()
+    installed = {"PYTHONPATH": str(site), "cwd": tmp_path}
+    where = shell(sys.executable, "-c", "import stages; print(stages.__file__)", **installed)
+    assert where.stdout.startswith(str(site))
+    small = ["--set", "image_size=56", "--set", "train.epochs=1"]
+    shell(site / "bin/pipeline", "init", "workspace", *small, **installed)
+    repro(tmp_path / "workspace", PYTHONPATH=str(site))
+    check_embedded_results(tmp_path / "workspace")

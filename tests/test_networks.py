@@ -1,0 +1,177 @@
+import copy
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from timm.models.vision_transformer import VisionTransformer
+
+from pvit.errors import PvitError
+from pvit.hardware import Hardware
+from pvit.networks.architectures import build
+from pvit.networks.batches import run_batch
+from pvit.networks.group import NetworkGroup
+from pvit.networks.network import Network
+from pvit.networks.spec import NetworkSpec, PriorToken
+from pvit.networks.vit import ViTBody
+from pvit.outputs import Head
+from pvit.preprocessing import Preprocessing
+
+STYLE = Preprocessing(
+    size=16, resize=16, interpolation="bicubic", mean=(0.5, 0.4, 0.3), std=(0.2, 0.3, 0.4)
+)
+SHAPE = {"patch_size": 4, "width": 24, "depth": 4, "heads": 2, "mlp_width": 48}
+
+
+def small_vit(**options):
+    torch.manual_seed(0)
+    model = VisionTransformer(16, 4, embed_dim=24, depth=3, num_heads=2, num_classes=0, **options)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3)
+    return model.eval()
+
+
+def prior_and_pvit():
+    """A PViT that differs from its prior in the upper two blocks."""
+    torch.manual_seed(0)
+    spec = NetworkSpec(
+        library="scratch",
+        architecture="vit",
+        arguments=SHAPE,
+        preprocessing=STYLE,
+        width=24,
+        classes=list("abc"),
+    )
+    prior = Network(spec, build(spec))
+    guided = spec.model_copy(update={"prior": "prior", "token": PriorToken(alpha=0.1, block=2)})
+    pvit = Network(guided, copy.deepcopy(prior.body.vit))
+    for parameter in pvit.body.vit.blocks[2:].parameters():
+        parameter.data.normal_(0, 0.3)
+    for network in (prior, pvit):
+        network.set_head(Head(torch.randn(3, 24), torch.randn(3)), list("abc"))
+    return prior, pvit, torch.randint(256, (5, 16, 16, 3), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"reg_tokens": 2, "no_embed_class": True, "init_values": 0.5},
+        {"reg_tokens": 2, "pre_norm": True, "qk_norm": True},
+    ],
+)
+def test_the_fast_vit_equals_timms(options):
+    model, pixels = small_vit(**options), torch.randn(3, 3, 16, 16)
+    torch.testing.assert_close(ViTBody(model, None, 0)(pixels), model(pixels), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("block", [0, 1, 2])
+def test_the_prior_token_is_appended_without_a_position(block):
+    model, pixels, prior = small_vit(), torch.randn(3, 3, 16, 16), torch.randn(3, 5)
+    body = ViTBody(model, PriorToken(alpha=0.1, block=block), 5)
+    tokens = model.blocks[:block](model._pos_embed(model.patch_embed(pixels)))
+    token = 0.1 * prior.softmax(1) @ body.prior_projection.weight.T
+    expected = model.norm(model.blocks[block:](torch.cat([tokens, token[:, None]], 1)))[:, 0]
+    torch.testing.assert_close(body(pixels, prior), expected, atol=1e-5, rtol=1e-4)
+    patches, share = body.attention(pixels, prior)
+    assert patches.shape == (3, 4, 4)
+    assert (share > 0).all() and (patches.sum((1, 2)) + share < 1).all()
+    with pytest.raises(PvitError, match="prior's logits"):
+        body(pixels)
+
+
+def test_viper_permutes_the_patches_positions_in_training_only():
+    body, order = ViTBody(small_vit(), None, 0), torch.arange(16).roll(3)
+    table, pixels = body.vit.pos_embed, torch.randn(2, 3, 16, 16)
+    shuffled = body.train().positions(order)
+    assert torch.equal(shuffled[0, 0], table[0, 0])
+    assert torch.equal(shuffled[0, 1:], table[0, 1:].roll(3, 0))
+    assert not torch.equal(body.embed(pixels, order), body.embed(pixels))
+    assert torch.equal(body.eval().embed(pixels, order), body.embed(pixels))
+
+
+def test_a_group_runs_shared_blocks_once_and_changes_no_output():
+    prior, pvit, images = prior_and_pvit()
+    alone = pvit(images, prior(images).logits)
+    calls = []
+    for network in (prior, pvit):
+        network.body.vit.blocks[0].register_forward_hook(lambda *_: calls.append(1))
+    together = NetworkGroup({"pvit": pvit, "prior": prior})({STYLE: images})
+    assert len(calls) == 1
+    torch.testing.assert_close(together["pvit"].arrays(), alone.arrays())
+
+
+def test_a_group_shares_no_block_that_differs():
+    prior, pvit, _ = prior_and_pvit()
+    pvit.body.vit.blocks[1].mlp.fc1.bias.data += 1
+    assert NetworkGroup({"pvit": pvit, "prior": prior}).shared["pvit"] == ("prior", 1)
+
+
+def test_bfloat16_keeps_the_head_in_float32():
+    prior, _, images = prior_and_pvit()
+    exact = prior(images)
+    reduced = prior.for_inference(Hardware.choose("cpu", "bfloat16"))(images)
+    assert reduced.logits.dtype == reduced.features.dtype == torch.float32
+    assert not torch.equal(reduced.features, exact.features)
+    torch.testing.assert_close(reduced.features, exact.features, atol=0.1, rtol=0)
+
+
+def test_a_batch_too_large_for_the_gpu_is_halved():
+    prior, _, images = prior_and_pvit()
+    group, expected, room = NetworkGroup({"prior": prior}), prior(images).logits, 2
+
+    def fill_up(_, arguments):
+        if len(arguments[0]) > room:
+            raise torch.OutOfMemoryError
+
+    prior.register_forward_pre_hook(fill_up)
+    torch.testing.assert_close(run_batch(group, {STYLE: images})["prior"].logits, expected)
+    room = 0
+    with pytest.raises(PvitError, match="image_size"):
+        run_batch(group, {STYLE: images})
+
+
+def test_a_saved_network_loads_whole_or_not_at_all(tmp_path):
+    _, pvit, images = prior_and_pvit()
+    pvit.save(tmp_path, "inputs")
+    prior = torch.randn(5, 3)
+    assert torch.equal(Network.load(tmp_path, "")(images, prior).logits, pvit(images, prior).logits)
+    weights = tmp_path / "weights.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
+    with pytest.raises(PvitError, match=r"damaged\. Mend it"):
+        Network.load(tmp_path, "Mend it.")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "arguments"),
+    [("hf-hub:someone/model", {}), ("resnet18", {"checkpoint_path": "x.pt"})],
+)
+def test_a_spec_can_name_no_file_or_hub(architecture, arguments):
+    spec = NetworkSpec(
+        library="timm", architecture=architecture, arguments=arguments, preprocessing=STYLE
+    )
+    with pytest.raises(PvitError, match=r"no model|unknown arguments"):
+        build(spec)
+
+
+@pytest.mark.parametrize("size", [(100, 75), (61, 133), (40, 40)])
+@pytest.mark.parametrize("mode", ["center", "squash"])
+def test_preprocessing_equals_timms(size, mode):
+    coarse = np.random.default_rng(0).integers(0, 256, (9, 9, 3), dtype=np.uint8)
+    image = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+    theirs = timm.data.create_transform(
+        32, interpolation="bicubic", crop_pct=0.875, crop_mode=mode, normalize=False
+    )
+    ours = STYLE.model_copy(update={"size": 32, "resize": 36, "squash": mode == "squash"})
+    assert np.abs(ours(image) - theirs(image).permute(1, 2, 0).int().numpy()).max() <= 1
+
+
+@pytest.mark.parametrize("size", [(1, 1), (10_000, 3), (3, 10_000)])
+def test_preprocessing_takes_any_shape(size):
+    assert (STYLE(Image.new("RGB", size, (9, 8, 7))) == np.full((16, 16, 3), (9, 8, 7))).all()
+
+
+def test_a_device_that_is_absent_is_named():
+    with pytest.raises(PvitError, match="cuda:99"):
+        Hardware.choose("cuda:99")

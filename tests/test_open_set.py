@@ -1,0 +1,90 @@
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pvit.errors import PvitError
+from stages import head, inference, open_set
+from stages.open_set.protocol import CLASS_COUNTS, published_trials, seeded_trials
+from stages.training import loop
+
+QUICK = ["data.calibration_share=0.2", "score.detectors=[energy]", "train.batch_size=32"]
+
+
+def test_the_published_splits_are_whole():
+    sizes = {"cifar10": (6, 0), "cifar+10": (4, 10), "cifar+50": (4, 50), "tiny-imagenet": (20, 0)}
+    for name, size in sizes.items():
+        trials = published_trials(name, [f"{n:03}" for n in range(CLASS_COUNTS[name])])
+        assert [(len(set(t.known)), len(set(t.outside or ()))) for t in trials] == [size] * 5
+    assert published_trials("cifar10", list("abcdefghij"))[0].known == tuple("abcefj")
+    with pytest.raises(PvitError, match="needs training images of 10 classes"):
+        published_trials("cifar10", list("abc"))
+
+
+def test_seeded_splits_follow_the_seed():
+    first, again, other = (seeded_trials(list("abcdefgh"), 3, 5, seed) for seed in (0, 0, 1))
+    assert first == again != other
+    assert {len(set(trial.known)) for trial in first} == {3}
+    with pytest.raises(PvitError, match="1 unknown"):
+        seeded_trials(list("abc"), 3, 5, 0)
+
+
+def test_no_unknown_class_reaches_any_fit(new_workspace, images, tmp_path, monkeypatch):
+    fitted, real = [], head.fit_head
+    monkeypatch.setattr(head, "fit_head", lambda *given: fitted.append(given[2]) or real(*given))
+    shutil.copytree(images / "train", tmp_path / "train")
+    config = new_workspace(tmp_path / "w", *QUICK, train=str(tmp_path / "train"), ood=[])
+    before = open_set.run(config, known=4, splits=1)
+    assert set(fitted) == {4}
+    assert before["seeded", "auto", "auto"]["auroc"] > 75
+    # Were any fit to see an unknown class's training images, noise in their place would show.
+    known = seeded_trials([f"d{n}" for n in range(6)], 4, 1, config.seed)[0].known
+    random = np.random.default_rng(0)
+    for path in (tmp_path / "train").glob("*/*"):
+        if path.parent.name not in known:
+            Image.fromarray(random.integers(0, 256, (8, 8), dtype=np.uint8)).save(path)
+    shutil.rmtree(config.workspace.work)
+    after = open_set.run(config, known=4, splits=1)
+    for key, figures in before.items():
+        assert after[key] == pytest.approx(figures, abs=0.05)
+
+
+def test_splits_that_share_classes_share_their_work(new_workspace, tmp_path, monkeypatch, cli):
+    random = np.random.default_rng(0)
+    for name, classes, count in (("train", 10, 40), ("test", 10, 4), ("hundred", 100, 1)):
+        for number, image in np.ndindex(classes, count):
+            path = tmp_path / name / f"{number:03}" / f"{image}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            pixels = random.integers(0, 40, (8, 8), dtype=np.uint8)
+            pixels.flat[number % 64] = 255
+            Image.fromarray(pixels).save(path)
+    paths = {name: str(tmp_path / name) for name in ("train", "test")}
+    config = new_workspace(
+        tmp_path / "w", *QUICK, ood=[f"cifar100={tmp_path / 'hundred'}"], **paths
+    )
+    trained, frozen, real_train, real_run = [], [], loop.train, inference.run_batch
+    monkeypatch.setattr(loop, "train", lambda *given: trained.append(1) or real_train(*given))
+
+    def counting(group, pixels, logits):
+        frozen.extend(next(iter(pixels.values())) if "tiny" in group.networks else [])
+        return real_run(group, pixels, logits)
+
+    monkeypatch.setattr(inference, "run_batch", counting)
+    for _ in range(2):
+        code, out, _ = cli(config.workspace.root, "open-set", "cifar+10", "cifar+50")
+        assert code == 0 and "OSCR" in out
+        assert (len(trained), len(frozen)) == (1, 540)
+
+    def read(name):
+        with Path("results/open-set", name).open() as stream:
+            return [row for row in csv.DictReader(stream) if row["detector"] == "auto"]
+
+    values = [float(row["auroc"]) for row in read("cifar+10-splits.csv")]
+    summary = read("cifar+10.csv")[0]
+    assert len(values) == 5 and len(set(values)) > 1
+    expected = pytest.approx([np.mean(values), np.std(values)], abs=0.001)
+    assert [float(summary["auroc"]), float(summary["auroc_std"])] == expected
+    assert float(summary["oscr"]) <= min(float(summary["auroc"]), float(summary["accuracy"]))

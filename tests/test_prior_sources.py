@@ -1,0 +1,144 @@
+"""Each source of priors gives its library's own logits, and is rebuilt offline."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from PIL import Image
+
+from pvit.errors import PvitError
+from pvit.networks.network import Network
+from pvit.networks.priors import import_factory, load_prior
+
+FACTORY = """
+import torch
+from torch import nn
+
+def plain():
+    torch.manual_seed(1)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 3))
+    model.classes = ["z", "y", "x"]
+    return model
+
+def probabilities():
+    return nn.Sequential(plain(), nn.Softmax(dim=1))
+"""
+
+
+@pytest.fixture(scope="module")
+def photo():
+    from sklearn.datasets import load_sample_image
+
+    return Image.fromarray(load_sample_image("flower.jpg"))
+
+
+@torch.no_grad()
+def check(network, expected, photo, tmp_path, factories=None):
+    images = torch.tensor(network.spec.preprocessing(photo))[None]
+    logits = network(images).logits
+    torch.testing.assert_close(logits, expected, atol=0.02 * float(expected.std()), rtol=0)
+    network.save(tmp_path / "saved", "inputs")
+    assert torch.equal(Network.load(tmp_path / "saved", "", factories)(images).logits, logits)
+
+
+def timm_logits(model, photo, **changes):
+    settings = timm.data.resolve_model_data_config(model) | changes
+    return model.eval()(timm.data.create_transform(**settings)(photo)[None]).detach()
+
+
+def test_a_published_timm_model_keeps_its_head_and_wordnet_ids(photo, tmp_path):
+    network = load_prior("timm/resnet18.a1_in1k")
+    assert network.spec.classes[985] == "n11939491"  # daisy
+    check(network, timm_logits(timm.create_model("resnet18.a1_in1k", True), photo), photo, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("deit_tiny_distilled_patch16_224", {"img_size": 32}),  # two heads
+        ("mobilenetv3_small_050", {}),  # the head is wider than num_features
+        ("dla46_c", {}),  # the head is a convolution
+    ],
+)
+def test_own_weights_for_a_timm_architecture(name, options, photo, tmp_path):
+    model = timm.create_model(name, num_classes=7, **options)
+    state = {f"module.{key}": value for key, value in model.state_dict().items()}
+    torch.save({"state_dict": state}, tmp_path / "own.pth")
+    network = load_prior(f"timm/{name}", tmp_path / "own.pth", size=32)
+    assert network.spec.classes == [""] * 7
+    check(network, timm_logits(model, photo, input_size=(3, 32, 32)), photo, tmp_path)
+
+
+def test_torchvision_weights_by_name(photo, tmp_path, monkeypatch):
+    weights = torchvision.models.ShuffleNet_V2_X1_5_Weights.IMAGENET1K_V1
+    model = torchvision.models.shufflenet_v2_x1_5().eval()
+    asked = []
+    monkeypatch.setattr(
+        "torchvision.models._api.load_state_dict_from_url",
+        lambda url, **_: asked.append(url) or model.state_dict(),
+    )
+    network = load_prior("torchvision/shufflenet_v2_x1_5.IMAGENET1K_V1")
+    assert asked == [weights.url]
+    assert (network.spec.preprocessing.resize, network.spec.classes[0]) == (232, "n01440764")
+    check(network, model(weights.transforms()(photo)[None]).detach(), photo, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["vit", "resnet"])
+def test_a_transformers_classifier(kind, photo, tmp_path):
+    import transformers as hf
+
+    labels = {"id2label": dict(enumerate(["pear", "apple", "fig"]))}
+    if kind == "vit":
+        shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = hf.ViTForImageClassification(hf.ViTConfig(image_size=32, **shape, **labels))
+        processor = hf.ViTImageProcessor(size={"height": 32, "width": 32})
+    else:
+        config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], **labels)
+        model = hf.ResNetForImageClassification(config)
+        processor = hf.ConvNextImageProcessor(size={"shortest_edge": 224}, crop_pct=0.875)
+    model.eval().save_pretrained(tmp_path / "own")
+    processor.save_pretrained(tmp_path / "own")
+    network = load_prior(f"transformers/{tmp_path / 'own'}")
+    assert network.spec.classes == ["pear", "apple", "fig"]
+    check(network, model(**processor(photo, return_tensors="pt")).logits.detach(), photo, tmp_path)
+    smaller = load_prior(f"transformers/{tmp_path / 'own'}", size=16)
+    assert smaller(torch.zeros(1, 16, 16, 3, dtype=torch.uint8)).logits.shape == (1, 3)
+
+
+def test_a_factory_is_run_only_when_it_is_passed(photo, tmp_path):
+    (tmp_path / "own.py").write_text(FACTORY)
+    name = f"{tmp_path / 'own.py'}:plain"
+    network = load_prior(f"factory/{name}", size=16, crop=1, mean=(0, 0, 0), std=(1, 1, 1))
+    assert network.spec.classes == ["z", "y", "x"]
+    pixels = torch.tensor(np.moveaxis(network.spec.preprocessing(photo), 2, 0))[None] / 255
+    factories = dict([import_factory(name)])
+    check(network, factories["plain"]()(pixels).detach(), photo, tmp_path, factories)
+    with pytest.raises(PvitError, match="only if you pass it"):
+        Network.load(tmp_path / "saved", "")
+    with pytest.raises(PvitError, match="no softmax"):
+        load_prior(f"factory/{tmp_path / 'own.py'}:probabilities", size=16)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("timm/resnet18.a1_in1", "did you mean 'resnet18.a1_in1k'"),
+        ("torchvision/resnet81", "did you mean 'resnet18'"),
+        ("torchvision/resnet18.V9", "IMAGENET1K_V1"),
+        ("keras/resnet", "must start with"),
+        ("factory/absent.py:make", "cannot be imported"),
+    ],
+)
+def test_a_bad_name_is_explained(model, message):
+    with pytest.raises(PvitError, match=message):
+        load_prior(model)
+
+
+def test_wrong_weights_are_refused(tmp_path):
+    torch.save(torch.nn.Linear(2, 2), tmp_path / "pickled.pt")
+    with pytest.raises(PvitError, match="no plain state dict"):
+        load_prior("timm/test_resnet", tmp_path / "pickled.pt")
+    torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "other.pt")
+    with pytest.raises(PvitError, match=r"other\.pt"):
+        load_prior("timm/test_resnet", tmp_path / "other.pt")

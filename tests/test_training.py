@@ -1,0 +1,168 @@
+"""Stage two: batches, the objective, resuming, and the ablations."""
+
+import csv
+import shutil
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from conftest import run_stages
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from pvit.errors import PvitError
+from stages import params, train
+from stages.catalog import Catalog
+from stages.ranks import Ranks
+from stages.training import batches as batching
+from stages.training import loop
+from stages.training.objective import Objective
+
+
+def changed(config, *overrides):
+    return params.load(config.workspace.root, overrides)
+
+
+@pytest.fixture(scope="module")
+def batches(scored):
+    catalog = Catalog(scored)
+    preprocessing = catalog.manifest("tiny").spec.preprocessing
+    split, store = catalog.split("train"), catalog.store("tiny", "train")
+    return batching.Batches(split, store, preprocessing, torch.device("cpu"), workers=3)
+
+
+@pytest.fixture(scope="module")
+def truth(batches):
+    """Each training image's class and stored logits, by its pixels as read from its own file."""
+    paths, logits = batches.store.column("paths").tolist(), batches.store.column("logits")
+    pixels = (batches.preprocessing(Image.open(path).convert("RGB")).tobytes() for path in paths)
+    labels = (int(path.split("/")[-2][1]) for path in paths)
+    return dict(zip(pixels, zip(labels, logits.tolist(), strict=True), strict=True))
+
+
+@settings(max_examples=8, deadline=None, derandomize=True)
+@given(
+    st.integers(0, 99), st.integers(0, 9), st.integers(3, 90), st.integers(1, 3), st.integers(1, 7)
+)
+def test_each_image_meets_its_own_logits_once(batches, truth, seed, epoch, size, ranks, window):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batching, "WINDOW_SHARDS", window)
+        shares = [list(batches.epoch(seed, epoch, size, 0, Ranks(n, ranks))) for n in range(ranks)]
+    assert {len(share) for share in shares} == {len(truth) // size}
+    rows = [row for share in shares for batch in share for row in zip(*batch, strict=True)]
+    keys = [image.numpy().tobytes() for image, _, _ in rows]
+    assert len(set(keys)) == len(keys) == len(truth) // size * size
+    assert [truth[key] for key in keys] == [(int(label), row.tolist()) for _, label, row in rows]
+
+
+def test_each_epoch_has_a_new_order(batches):
+    def order(seed, epoch):
+        return [row.shard.paths[row.position] for row in batches.shuffled_rows(seed, epoch)]
+
+    assert order(0, 0) == order(0, 0)
+    assert order(0, 1) != order(0, 0) != order(1, 0)
+
+
+def test_the_loss_equals_its_formula(scored, batches):
+    network, batch = Catalog(scored).network("pvit").train(), next(batches.first(8, 8))
+    objective = Objective(network, scored.train.model_copy(update={"prior_dropout": 0}))
+    loss, _ = objective(batch, torch.Generator().manual_seed(3))
+    intact = network(batch.images, batch.prior_logits).logits
+    order = torch.randperm(4, generator=torch.Generator().manual_seed(3))
+    assert order.tolist() != [0, 1, 2, 3]
+    table = network.body.vit.pos_embed.data
+    table[:, 1:] = table[:, 1:][:, order]
+    shuffled = network(batch.images[:2], batch.prior_logits[:2]).logits
+    entropy = torch.nn.functional.cross_entropy
+    expected = entropy(intact, batch.labels) + 0.5 * entropy(shuffled, torch.full((2, 6), 1 / 6))
+    torch.testing.assert_close(loss, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_rate_rises_then_falls():
+    rates = [loop.rate_factor(step, 20, 0.25) for step in range(20)]
+    np.testing.assert_allclose(rates[:6], [0.2, 0.4, 0.6, 0.8, 1, 1])
+    np.testing.assert_allclose([a - b for a, b in pairwise(rates[5:])], 1 / 15)
+
+
+def test_only_the_upper_blocks_learn(scored):
+    prior, pvit = (Catalog(scored).network(name).body for name in ("tiny", "pvit"))
+    assert pvit.token.block == 3
+    pvit.token = None
+    assert prior.common_blocks(pvit) == 3
+
+
+def test_resuming_changes_nothing(workspace, monkeypatch):
+    config = changed(workspace, "train.epochs=2", "train.batch_size=64")
+    train.run(config, then_predict=False)
+    whole = Catalog(config).manifest("pvit")
+    shutil.rmtree(config.workspace.weights)
+    steps, real = [], Objective.forward
+
+    def stop_at_the_ninth(*arguments):
+        steps.append(1)
+        if len(steps) == 9:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(Objective, "forward", stop_at_the_ninth)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        train.run(config, then_predict=False)
+    train.run(config, then_predict=False)
+    assert len(steps) == 12 + 1
+    assert Catalog(config).manifest("pvit") == whole
+    with (config.workspace.curves / "val.csv").open() as stream:
+        assert [row["step"] for row in csv.DictReader(stream)] == ["6", "12"]
+
+
+def test_the_paper_recipe_learns_without_the_prior_model(new_workspace, tmp_path):
+    size = "train.scratch={width: 32, depth: 2, heads: 2, mlp_width: 64, patch_size: 8}"
+    small = [size, "train.epochs=6", "train.batch_size=32", "train.learning_rate=0.002"]
+    config = new_workspace(tmp_path, *small, recipe="paper")
+    run_stages(config, "priors")
+    (tmp_path / "artifacts/priors/tiny/network/weights.safetensors").rename(tmp_path / "aside")
+    train.run(config)
+    (tmp_path / "aside").rename(tmp_path / "artifacts/priors/tiny/network/weights.safetensors")
+    scores = run_stages(config)
+    assert Catalog(config).manifest("pvit").spec.token.block == 0
+    assert scores.accuracy["pvit"] > 80 and scores.agreement["pvit"]["test"] > 85
+    assert scores.choice.networks == ["tiny"]
+
+
+def test_viper_and_a_pvit_without_its_token(workspace):
+    config = changed(workspace, "train.networks=[pvit,viper]", "train.prior_token=false")
+    scores = run_stages(config)
+    assert Catalog(config).manifest("pvit").spec.token is None
+    assert "pge-ed" in scores.detectors["pvit"] and "pge-ed" not in scores.detectors["viper"]
+    assert scores.accuracy["viper"] == scores.accuracy["pvit"] > 80
+
+
+def test_zero_epochs_leave_the_priors_alone(workspace):
+    scores = run_stages(changed(workspace, "train.epochs=0"))
+    assert {row.network for row in scores.rows} == {"tiny"}
+    assert not list(workspace.workspace.weights.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["train.learning_rate=1e30"], "Lower train.learning_rate"),
+        (["train.trunk=resnet"], "plain timm ViT"),
+        (["train.trunk=scratch", "train.scratch.patch_size=5"], "no multiple"),
+    ],
+)
+def test_a_failed_run_leaves_the_earlier_network(workspace, settings, message):
+    with pytest.raises(PvitError, match=message):
+        train.run(changed(workspace, *settings))
+    assert Catalog(workspace).has_network("pvit")
+
+
+def test_a_full_gpu_names_the_setting(workspace, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Objective, "forward", full)
+    with pytest.raises(PvitError, match=r"train\.batch_size"):
+        train.run(changed(workspace, "seed=0", "train.alpha=1"))
