@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Argument, Exit, Option
 
+from pipeline.options import Overrides
 from pvit.errors import PvitError
 from pvit.files import replacing
 
@@ -30,12 +31,7 @@ Factory = Annotated[
 ]
 
 
-def bundle(
-    overrides: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Change a setting of params.yaml."),
-    ] = None,
-) -> None:
+def bundle(overrides: Overrides = None) -> None:
     """Write the calibrated detector to artifacts/bundle."""
     from pipeline.startup import workspace_settings
     from stages import bundle

@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from pipeline import deploy
+from pipeline.options import Overrides
 from pvit.errors import PvitError
 
 app = typer.Typer(
@@ -21,10 +22,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 log = logging.getLogger(__name__)
-
-Overrides = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting of params.yaml.")
-]
 
 
 class Guidance(StrEnum):

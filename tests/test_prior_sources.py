@@ -17,7 +17,8 @@ from torch import nn
 
 def plain():
     torch.manual_seed(1)
-    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 3))
+    body = [nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(2), nn.Flatten()]
+    model = nn.Sequential(*body, nn.Linear(16, 3))
     model.classes = ["z", "y", "x"]
     return model
 

@@ -21,7 +21,7 @@ from pvit.outputs import Head, Outputs
 
 
 class _NoRandomInit(TorchFunctionMode):
-    """Skips drawing weights that are about to be overwritten, which is most of a model's loading."""
+    """Skips drawing weights that are about to be overwritten: most of a model's loading time."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -82,7 +82,9 @@ def _timm(name: str, state: State | None, size: int | None) -> Loaded:
         arguments["num_classes"] = count
     model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **arguments)
     subset = infer_imagenet_subset(model)
-    stock = settings.label_names or (_wordnet_ids(subset) if subset else None)
+    # Published weights with no names for their outputs match none of the user's classes.
+    unnamed = [f"{name} output {number}" for number in range(model.num_classes)]
+    stock = settings.label_names or (_wordnet_ids(subset) if subset else unnamed)
     style = {
         "size": size,
         "crop": settings.crop_pct,

@@ -22,7 +22,7 @@ class Trial:
     number: int
     known: tuple[str, ...]
     outside: tuple[int, ...] | None = None
-    """The unknown classes, as positions in CIFAR-100. None: all other classes of the test images."""
+    """The unknown classes, as positions in CIFAR-100. None: the test images' other classes."""
 
 
 def published_trials(benchmark: str, classes: list[str]) -> list[Trial]:
