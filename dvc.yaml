@@ -62,7 +62,7 @@ stages:
   score:
     cmd: pipeline score
     deps: [artifacts/priors, artifacts/networks]
-    params: [score, seed, data.near, bundle.detector]
+    params: [score, seed, data.near, bundle.detector, train.prior, train.networks]
     outs:
       - artifacts/scores: {persist: true}
       - results/metrics.csv: {persist: true, cache: false}

@@ -13,7 +13,8 @@ data:
   # own heads are evaluated.
   id:
     train: "datasets/digits-known.tar"
-  # Unknown images to measure against, as NAME: PATH. None are needed for a detector.
+  # Unknown images to measure against, as NAME: PATH. A detector needs none: write {} then, and
+  # remove the braces to add one.
   ood:
     digits: "datasets/digits-unknown.tar"
     photos: "datasets/photos.tar"

@@ -88,12 +88,12 @@ def score_generated_stores(scale: float) -> None:
 
     with patch("stages.catalog.open_splits", return_value=splits):
         catalog, prior = Catalog(config), config.guide
-        body = network.save(catalog.network_folder(prior), catalog.inputs(prior)).body
+        network.save(catalog.network_folder(prior), catalog.inputs(prior))
         for name, rows in sizes.items():
             origin = {
                 "split": name,
                 "classes": classes,
-                "body": body,
+                "body": "",
                 "keys": [""] * -(-rows // CHUNK),
             }
             folder, inputs = catalog.store_folder(prior, name), catalog.store_inputs(prior, name)

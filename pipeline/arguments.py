@@ -108,6 +108,9 @@ def settle(
     typed = params.merge(typed, changes)
     _locate_paths(typed, root)
     settings = params.merge(settings, {key: value for key, value in typed.items() if value != {}})
-    sources = params.validate(settings, root).sources.values()
-    fetch = [name for name in DATASETS if f"datasets/{name}.tar" in sources]
-    return params.validate(params.merge(settings, {"data": {"fetch": fetch}}), root), comment
+    config = params.validate(settings, root)
+    fetch = [name for name in DATASETS if f"datasets/{name}.tar" in config.sources.values()]
+    # DVC does not notice a new order of the priors, so the first is named.
+    guide = config.guide if len(config.priors) > 1 else config.train.prior
+    derived = {"data": {"fetch": fetch}, "train": {"prior": guide}}
+    return params.validate(params.merge(settings, derived), root), comment

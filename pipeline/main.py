@@ -1,5 +1,7 @@
 """The `pipeline` command. Each command imports what it needs, so that `--help` is quick."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -167,6 +169,10 @@ for command in (deploy.bundle, deploy.detect, deploy.export_onnx):
 
 def main() -> None:
     """A fault of the user's or of the machine is a line or two, never a traceback."""
+    # Loading torch makes a million objects. Searching them for cycles, while they are made and
+    # again at exit, would take a second of each command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     handler = logging.StreamHandler()
     for package in ("pipeline", "stages", "stores", "pvit"):
         logger = logging.getLogger(package)

@@ -5,7 +5,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import NoReturn
 
+from pvit.errors import PvitError
 from pvit.files import remove
 from stages import params
 from stages.config import Config
@@ -19,12 +21,23 @@ def workspace_settings(overrides: Sequence[str] | None, parallel: bool = False) 
     """
     config = params.load(Path(), overrides or ())
     if parallel and config.runtime.processes > 1 and "RANK" not in os.environ:
-        launch = ["--standalone", f"--nproc-per-node={config.runtime.processes}", "--no-python"]
-        os.execv(
-            sys.executable, [sys.executable, "-Pm", "torch.distributed.run", *launch, *sys.argv]
-        )
+        _start_ranks(config.runtime.processes)
     first = os.environ.get("RANK", "0") == "0" or not parallel
     with config.workspace.locked() if first else nullcontext():
         for leftover in config.workspace.work.glob(".*.partial") if first else ():
             remove(leftover)
         yield config
+
+
+def _start_ranks(count: int) -> NoReturn:
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import main as torchrun
+
+    try:
+        torchrun(["--standalone", f"--nproc-per-node={count}", "--no-python", *sys.argv])
+    except ChildFailedError as error:
+        raise PvitError(f"Rank {error.get_first_failure()[0]} failed; see above.") from None
+    except SignalException:
+        raise KeyboardInterrupt from None
+    sys.exit()

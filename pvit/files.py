@@ -37,6 +37,8 @@ def replacing(target: Path, scratch: Path | None = None) -> Iterator[Path]:
     scratch = scratch or target.parent
     scratch.mkdir(parents=True, exist_ok=True)
     target.parent.mkdir(parents=True, exist_ok=True)
+    if scratch.stat().st_dev != target.parent.stat().st_dev:  # A folder linked to another disk
+        scratch = target.parent
     new = scratch / f".{target.name}.{os.getpid()}.partial"
     old = scratch / f".{target.name}.{os.getpid()}.old.partial"
     remove(new)

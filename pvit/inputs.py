@@ -28,8 +28,7 @@ def is_single(images: Any) -> bool:
 def path_of(image: Any) -> str | None:
     """The file that an image was given as, or opened from."""
     name = getattr(image, "filename", None) if isinstance(image, Image.Image) else image
-    is_path = isinstance(name, str | os.PathLike)
-    return (os.fsdecode(name) or None) if is_path else None
+    return (os.fsdecode(name) or None) if isinstance(name, str | os.PathLike) else None
 
 
 def batches(images: Iterable[Any], size: int) -> Iterator[list[Any]]:

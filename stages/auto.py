@@ -14,7 +14,7 @@ from pvit.terms import Choice, Term
 from stages.catalog import Catalog
 from stages.fitting import Fitter
 from stages.head import Sample, collect
-from stages.holdout import LEAST_CLASSES, rank_candidates
+from stages.holdout import LEAST_CLASSES, Candidate, rank_candidates
 from stages.scoring_inputs import choice_inputs
 
 FROZEN_SUM = ("fdbd", "rmds-shrunk", "knn")
@@ -74,9 +74,12 @@ def _named_terms(text: str, networks: Sequence[str]) -> list[Term]:
 def _choose_frozen(catalog: Catalog) -> tuple[list[Term], str]:
     config = catalog.config
     classes = len(catalog.split("train").classes)
-    fixed = best = (tuple(config.priors), FROZEN_SUM)
+    fixed: Candidate = (tuple(config.priors), FROZEN_SUM)
+    best = fixed
     reason = f"{classes} classes are too few to hold some out, so the prior's sum is the fixed one."
-    if classes >= LEAST_CLASSES:
+    if seen := [name for name in config.priors if catalog.manifest(name).own_head]:
+        reason = f"{seen[0]} was trained on all the classes, so the prior's sum is the fixed one."
+    elif classes >= LEAST_CLASSES:
         samples = {
             name: (_sample(catalog, name, "train", classes), _sample(catalog, name, "val", classes))
             for name in config.priors
@@ -111,12 +114,14 @@ def _sample(catalog: Catalog, name: str, split: str, classes: int) -> Sample:
     return collect(chunks, kept, HOLDOUT_ROWS)
 
 
-def _right(catalog: Catalog, name: str) -> torch.Tensor:
+def _right(catalog: Catalog, name: str) -> np.ndarray:
     """For each `val` image, whether the network classifies it rightly."""
-    return torch.cat([rows.logits.argmax(1) == rows.labels for rows in catalog.store(name, "val")])
+    store = catalog.store(name, "val")
+    predicted = np.concatenate([store.read("logits", n).argmax(axis=1) for n in store.chunks])
+    return predicted == store.column("labels")
 
 
-def _clear_lead(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _clear_lead(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether `first` is right more often than `second` by two standard errors (McNemar)."""
     won, lost = int((first & ~second).sum()), int((second & ~first).sum())
     return won - lost > 2 * math.sqrt(won + lost)

@@ -61,7 +61,8 @@ class Data(Section):
     """Paths of the known images. Without `test`, it is cut from `train`. Without `train`, the
     priors' own heads are evaluated."""
     ood: dict[Name, str] = {}
-    """Unknown images to measure against, as NAME: PATH. None are needed for a detector."""
+    """Unknown images to measure against, as NAME: PATH. A detector needs none: write {} then,
+    and remove the braces to add one."""
     near: list[Name] = []
     """The OOD sets that resemble the known images. The others then count as far."""
     fetch: list[Name] = []
@@ -215,6 +216,7 @@ class Config(Section):
     """How work uses the machine. A change here makes nothing stale."""
 
     _root: Path = PrivateAttr(default_factory=Path.cwd)
+    _provisional: bool = PrivateAttr(default=False)
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
@@ -224,11 +226,16 @@ class Config(Section):
             raise ValueError(f"data.near names {unknown}, which data.ood lacks")
         return self
 
-    def at(self, root: Path) -> Self:
+    def at(self, root: Path, provisional: bool = False) -> Self:
         """The same settings for the workspace in the folder `root`."""
         config = self.model_copy()
-        config._root = root.absolute()
+        config._root, config._provisional = root.absolute(), provisional
         return config
+
+    @property
+    def provisional(self) -> bool:
+        """Whether these settings are for one run, so that what they do not list must be kept."""
+        return self._provisional
 
     @property
     def workspace(self) -> Workspace:

@@ -14,6 +14,7 @@ from pvit.networks.spec import WEIGHTS_FILE
 from pvit.outputs import Head, Outputs
 from pvit.terms import Term
 from stages.catalog import Catalog
+from stages.progress import progress
 from stores.outputs import Store
 
 
@@ -25,7 +26,13 @@ class OnDevice:
     hardware: Hardware
 
     def __iter__(self) -> Iterator[Outputs]:
-        return (rows.to(self.hardware.scoring_device) for rows in self.store)
+        folder = self.store.folder
+        with progress(
+            f"score {folder.parent.name}: {folder.stem}", total=self.store.manifest.rows
+        ) as bar:
+            for rows in self.store:
+                yield rows.to(self.hardware.scoring_device)
+                bar.update(len(rows))
 
 
 class Fitter:

@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from pvit.outputs import Head
+from stages.progress import progress
 from stores.outputs import Chunk
 
 # scikit-learn's C, for centred features whose root mean square is 1, from strong to weak.
@@ -50,7 +51,7 @@ def fit_head(train: Sample, val: Sample, classes: int) -> Head:
     known = val.take(np.isin(val.labels, train.labels))
     features, labels = torch.from_numpy(known.features), torch.from_numpy(known.labels)
     fits: list[tuple[float, Head]] = []
-    for penalty in PENALTIES:
+    for penalty in progress("fit a head", PENALTIES, unit="penalties"):
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             model.set_params(C=penalty).fit(scaled, train.labels)
         head = _as_head(model, centre, scale, classes)

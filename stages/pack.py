@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def run(config: Config, sources: Sequence[str] | None = None) -> None:
-    """Pack the named sources. By default pack all, and remove those that are no longer listed."""
+    """Pack the named sources. By default pack all. Remove those that are no longer listed."""
     if not config.sources:
         raise PvitError("No images are set. Give data.id.train or data.id.test in params.yaml.")
     names = list(config.sources if sources is None else sources)
@@ -35,7 +35,7 @@ def run(config: Config, sources: Sequence[str] | None = None) -> None:
     opened = {name: _open(config, name) for name in names}
     for name, source in opened.items():
         _pack(config, name, source)
-    if sources is None:
+    if not config.provisional:
         for folder in config.workspace.shards("train").parent.glob("*/"):
             if folder.name not in config.sources:
                 remove(folder)

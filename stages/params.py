@@ -66,7 +66,7 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
             raise PvitError(f"--set takes KEY=VALUE, not {override!r}.")
         # A path may hold " #" or ": ", which mean something else in YAML.
         literal = (" #" in text or ": " in text) and not text.startswith(("[", "{", "'", '"'))
-        value = text if literal else _parse(text, f"--set {key}")
+        value: Any = text if literal else _parse(text, f"--set {key}")
         for part in reversed(key.strip().split(".")):
             value = {part: value}
         settings = merge(settings, value)
@@ -95,6 +95,8 @@ def validate(settings: Settings, root: Path) -> Config:
         error = invalid.errors()[0]
         key = ".".join(str(part) for part in error["loc"] if part != "[key]")
         cause = error["msg"].removeprefix("Value error, ")
+        if error["type"] == "dict_type" and error["input"] is None:
+            cause = "it is empty. Write {} for none."
         raise PvitError(f"Bad setting{f' {key}' if key else ''}: {cause}") from None
 
 
@@ -105,7 +107,8 @@ def load(root: Path = Path(), overrides: Sequence[str] = ()) -> Config:
             f"There is no {PARAMS_FILE} in {root.absolute()}. Change to a workspace, or make one "
             "with `pipeline init DIR`."
         )
-    return validate(merge(read_settings(root / PARAMS_FILE), parse_overrides(overrides)), root)
+    settings = merge(read_settings(root / PARAMS_FILE), parse_overrides(overrides))
+    return validate(settings, root).at(root, provisional=bool(overrides))
 
 
 def render(config: Config) -> str:

@@ -1,4 +1,4 @@
-"""Decide whether a prior's own head serves the user's classes, and fit one where it does not."""
+"""Decide whether a prior's own head serves the user's classes, and check that it works."""
 
 import logging
 

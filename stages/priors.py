@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+ENOUGH_TO_JUDGE = 500
+
 
 def run(config: Config, names: Sequence[str] | None = None) -> None:
     """Bring the stores of the named priors, or of all, up to date."""
@@ -56,11 +58,15 @@ def _compute(catalog: Catalog, ranks: Ranks, names: list[str], outdated: list[st
     }
     fitted = [n for n in outdated if not adopt_own_head(config, n, networks[n], classes)]
     inference = Inference(catalog, ranks, networks)
-    inference.compute(known, outdated)
+    # A head that is kept is checked before the long work, where `val` is large enough to judge it.
+    small = config.has_train and catalog.split(known).rows < ENOUGH_TO_JUDGE
+    judged_on = [known, "train"] if small else [known]
+    for split in judged_on:
+        inference.compute(split, outdated)
     for name in outdated:
         if name not in fitted:
-            ranks.on_first(partial(_check_own_head, inference, name, known))
-    if fitted:
+            ranks.on_first(partial(_check_own_head, inference, name, judged_on))
+    if fitted and not small:
         inference.compute("train", outdated)
     for name in outdated:
         ranks.on_first(partial(_save, inference, name, name in fitted))
@@ -81,14 +87,14 @@ def load_from_source(config: Config, name: str) -> "Network":
     )
 
 
-def _check_own_head(inference: "Inference", name: str, split: str) -> None:
+def _check_own_head(inference: "Inference", name: str, splits: list[str]) -> None:
     from stages.head import collect
     from stages.prior_head import check_accuracy
 
     network = inference.networks[name]
     classes = network.spec.classes
-    sample = collect(inference.labelled(name, split, classes), len(classes))
-    check_accuracy(name, network.head, sample)
+    chunks = (chunk for split in splits for chunk in inference.labelled(name, split, classes))
+    check_accuracy(name, network.head, collect(chunks, len(classes)))
 
 
 def _save(inference: "Inference", name: str, fit: bool) -> None:
@@ -104,7 +110,8 @@ def _save(inference: "Inference", name: str, fit: bool) -> None:
         network.set_head(fit_head(train, val, len(classes)), classes)
     files = {role: file_digest(path) for role, path in prior_files(catalog.config, name).items()}
     with replacing(catalog.network_folder(name), catalog.workspace.work) as folder:
-        network.save(folder, catalog.inputs(name), settings=catalog.settings(name), files=files)
+        origin = {"settings": catalog.settings(name), "files": files, "own_head": not fit}
+        network.save(folder, catalog.inputs(name), **origin)
 
 
 def _finish(catalog: Catalog) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pvit.files import replacing, write_text
 from pvit.manifest import StaleError
 from stages import evaluation
 from stages.catalog import Catalog
 from stages.config import Config
-from stages.progress import progress
 from stages.scoring_inputs import score_inputs
 from stores.scores import AUTO, REMEDY, Columns, Row, Scores, write_scores
 from stores.tables import write_csv
@@ -61,14 +62,14 @@ def _compute(catalog: Catalog) -> Scores:
         summed = [term.detector for term in choice.terms if term.network == network]
         fitted, left_out[network] = fitter.fit(network, list(dict.fromkeys([*listed, *summed])))
         detectors[network] = [name for name in listed if name in fitted]
-        for split in progress(f"score {network}", splits, unit="splits"):
+        for split in splits:
             scores = fitter.scores(network, split, fitted)
             columns |= {(network, split, name): values for name, values in scores.items()}
         del fitted
         fitter.forget(network)
     for split in splits:
-        parts = (term.scale(columns[term.network, split, term.detector]) for term in choice.terms)
-        columns[choice.classifier, split, AUTO] = sum(parts)
+        parts = [term.scale(columns[term.network, split, term.detector]) for term in choice.terms]
+        columns[choice.classifier, split, AUTO] = np.sum(parts, axis=0)
     table = [(choice.classifier, AUTO), *((n, each) for n in detectors for each in detectors[n])]
     fields = {
         "fingerprint": score_inputs(catalog),

@@ -19,6 +19,8 @@ def stale_stores(catalog: Catalog, names: Sequence[str]) -> dict[str, list[str]]
 def remove_unlisted(catalog: Catalog, root: Path, names: Sequence[str]) -> None:
     """Below `root`, keep only the named networks' folders, and in them only the listed splits."""
     root.mkdir(parents=True, exist_ok=True)
+    if catalog.config.provisional:
+        return
     for folder in list(root.iterdir()):
         if folder.is_dir() and folder.name not in names:
             remove(folder)

@@ -126,7 +126,7 @@ def test_only_changed_sources_are_packed_and_unlisted_ones_go(root, caplog, no_d
     assert rows(packed(config)["ood-far"])[0][2] == png(52)
     assert "train: the shards are current" in caplog.text
     no_decoding()
-    pack.run(configure(root), ["train"])
+    pack.run(configure(root).at(root, provisional=True))
     assert config.workspace.shards("ood-far").exists()
     pack.run(configure(root))
     assert not config.workspace.shards("ood-far").exists()

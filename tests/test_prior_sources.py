@@ -71,6 +71,15 @@ def test_own_weights_for_a_timm_architecture(name, options, photo, tmp_path):
     check(network, timm_logits(model, photo, input_size=(3, 32, 32)), photo, tmp_path)
 
 
+@pytest.mark.parametrize(("key", "prefix"), [("model_state_dict", ""), ("state_dict", "model.")])
+def test_a_torchvision_checkpoint_as_training_loops_save_it(key, prefix, tmp_path):
+    model = torchvision.models.regnet_y_400mf(num_classes=3)
+    state = {prefix + name: value for name, value in model.state_dict().items()}
+    torch.save({"epoch": 3, key: state}, tmp_path / "own.pt")
+    network = load_prior("torchvision/regnet_y_400mf", tmp_path / "own.pt", size=32)
+    assert torch.equal(network.head.weight, model.fc.weight)
+
+
 def test_torchvision_weights_by_name(photo, tmp_path, monkeypatch):
     weights = torchvision.models.ShuffleNet_V2_X1_5_Weights.IMAGENET1K_V1
     model = torchvision.models.shufflenet_v2_x1_5().eval()

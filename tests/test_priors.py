@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from pvit.errors import PvitError
-from stages import inference, pack, params, priors, score, train
+from stages import bundle, inference, pack, params, priors, score, train
 from stages.catalog import Catalog
 from stages.head import Sample, collect, fit_head
 
@@ -199,6 +199,26 @@ def test_a_factory_that_loads_other_weights_is_noticed(own, tmp_path):
     torch.save({name: 2 * value for name, value in state.items()}, tmp_path / "state.pt")
     priors.run(config)
     np.testing.assert_allclose(Catalog(config).store("mine", "test").column("logits"), 2 * before)
+
+
+def test_a_factory_whose_code_changes_is_run_again(own, tmp_path):
+    config, _ = own(range(6))
+    run_stages(config, "priors")
+    before = Catalog(config).store("mine", "test").column("features")
+    clipped = NEAREST_MEAN.replace(
+        "return model", "return nn.Sequential(nn.Hardtanh(0, 0.9), *model)"
+    )
+    (tmp_path / "mine.py").write_text(clipped.replace("*model", "model"))
+    priors.run(config)
+    after = Catalog(config).store("mine", "test").column("features")
+    np.testing.assert_allclose(after, before.clip(0, 0.9))
+
+
+def test_a_classifier_that_knows_the_classes_is_not_judged_by_holding_them_out(own, caplog):
+    config, _ = own(range(6), test=None)
+    assert "trained on all the classes" in run_stages(config).choice.reason
+    bundle.run(config)
+    assert "If mine was trained on these images" in caplog.text
 
 
 def test_without_training_images_the_own_head_is_evaluated(own):

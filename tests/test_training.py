@@ -142,6 +142,8 @@ def test_viper_and_a_pvit_without_its_token(workspace):
 def test_zero_epochs_leave_the_priors_alone(workspace):
     scores = run_stages(changed(workspace, "train.epochs=0"))
     assert {row.network for row in scores.rows} == {"tiny"}
+    assert Catalog(workspace).has_store("pvit", "test")  # The setting was for that run alone.
+    train.run(changed(workspace, "train.epochs=0").at(workspace.workspace.root))
     assert not list(workspace.workspace.weights.iterdir())
 
 

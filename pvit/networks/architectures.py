@@ -9,6 +9,7 @@ import timm
 import torchvision
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from pvit.errors import PvitError
 from pvit.networks.spec import NetworkSpec
@@ -17,6 +18,16 @@ Factories = Mapping[str, Callable[[], nn.Module]]
 
 # A spec may come from a stranger's bundle, and other arguments can name files or addresses.
 SHAPE_ARGUMENTS = {"num_classes", "img_size", "image_size", "aux_logits", "transform_input"}
+
+
+class NoRandomInit(TorchFunctionMode):
+    """Skips drawing weights that are about to be overwritten: most of a model's loading time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "").endswith(("uniform_", "normal_", "erfinv_")):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs)
 
 
 class TransformersModel(nn.Module):

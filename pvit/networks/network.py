@@ -8,26 +8,15 @@ from typing import Any, Self
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from pvit.errors import PvitError
 from pvit.files import fingerprint
 from pvit.hardware import Hardware
-from pvit.networks.architectures import Factories, build
+from pvit.networks.architectures import Factories, NoRandomInit, build
 from pvit.networks.heads import take_head
 from pvit.networks.spec import WEIGHTS_FILE, NetworkManifest, NetworkSpec
 from pvit.networks.vit import ViTBody, is_plain_vit
 from pvit.outputs import Head, Outputs
-
-
-class _NoRandomInit(TorchFunctionMode):
-    """Skips drawing weights that are about to be overwritten: most of a model's loading time."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "").endswith(("uniform_", "normal_", "erfinv_")):
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **kwargs)
 
 
 class Network(nn.Module):
@@ -66,7 +55,8 @@ class Network(nn.Module):
 
     def normalise(self, images: Tensor) -> Tensor:
         """(N, 3, H, W) floats on the network's device. Only the uint8 pixels travel there."""
-        pixels = (images.to(self.mean.device, non_blocking=True) - self.mean) / self.std
+        images = images.to(self.mean.device, non_blocking=self.mean.is_cuda)  # Unsafe on MPS
+        pixels = (images - self.mean) / self.std
         channels_last = pixels.permute(0, 3, 1, 2)
         # A user's own model may call `view`, which needs the standard layout.
         return channels_last.contiguous() if self.spec.library == "factory" else channels_last
@@ -98,6 +88,7 @@ class Network(nn.Module):
         return self
 
     def body_fingerprint(self) -> str:
+        """Stands for the function from an image to its features: a new head leaves it as it is."""
         digest = hashlib.sha256()
         for _, tensor in sorted(self.body.state_dict().items()):
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
@@ -117,7 +108,6 @@ class Network(nn.Module):
             fingerprint=inputs,
             spec=self.spec,
             weights=hashlib.sha256(data).hexdigest(),
-            body=self.body_fingerprint(),
             **origin,
         )
         manifest.write(folder)
@@ -129,7 +119,7 @@ class Network(nn.Module):
         manifest = NetworkManifest.read(folder, remedy)
         manifest.verify(folder, remedy)
         # A user's own model may keep random values outside its state dict.
-        with nullcontext() if manifest.spec.library == "factory" else _NoRandomInit():
+        with nullcontext() if manifest.spec.library == "factory" else NoRandomInit():
             model = build(manifest.spec, factories)
         try:
             take_head(model, manifest.spec.cut)

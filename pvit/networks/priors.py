@@ -19,7 +19,8 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor, nn
 
 from pvit.errors import PvitError
-from pvit.networks.architectures import TransformersModel, import_transformers
+from pvit.files import file_digest, fingerprint
+from pvit.networks.architectures import NoRandomInit, TransformersModel, import_transformers
 from pvit.networks.heads import find_head, take_head
 from pvit.networks.network import Network
 from pvit.networks.spec import NetworkSpec
@@ -62,7 +63,7 @@ def _unknown_name(library: str, name: str, known: list[str]) -> PvitError:
 def _count_classes(make: Callable[[int], nn.Module], state: State) -> int:
     """The size of the head in `state`: see which tensor follows the number of classes."""
     marker = 7919
-    with torch.device("meta"):
+    with NoRandomInit():
         probe = make(marker).state_dict()
     keys = [key for key, value in probe.items() if value.shape[:1] == (marker,) and key in state]
     return len(state[keys[-1]]) if keys else 0
@@ -80,7 +81,8 @@ def _timm(name: str, state: State | None, size: int | None) -> Loaded:
         count = _count_classes(lambda n: timm.create_model(name, num_classes=n), state)
         overlay = {"state_dict": state, "num_classes": count, "custom_load": False}
         arguments["num_classes"] = count
-    model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **arguments)
+    with NoRandomInit():
+        model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **arguments)
     subset = infer_imagenet_subset(model)
     # Published weights with no names for their outputs match none of the user's classes.
     unnamed = [f"{name} output {number}" for number in range(model.num_classes)]
@@ -168,7 +170,7 @@ def _transformers(name: str, state: State | None, size: int | None) -> Loaded:
         if key not in ("id2label", "label2id", "transformers_version")
     }
     return Loaded(
-        TransformersModel(model, style["size"]),
+        TransformersModel(model, size or own_size),
         model.config.model_type,
         style,
         arguments | {"num_labels": len(labels)},
@@ -198,7 +200,15 @@ def _factory(name: str, state: State | None, size: int | None) -> Loaded:
         model.load_state_dict(state)
     classes = [str(label) for label in getattr(model, "classes", [])] or None
     style = IMAGENET_STYLE | {"size": size or IMAGENET_STYLE["size"]}
-    return Loaded(model.float(), function, style, classes=classes)
+    return Loaded(model.float(), function, style, {"code": _code_digest(factory, model)}, classes)
+
+
+def _code_digest(factory: Callable[[], nn.Module], model: nn.Module) -> str:
+    """Of the user's source files behind a model: the same weights may compute something else."""
+    own = [type(part) for part in model.modules() if not type(part).__module__.startswith("torch")]
+    functions = [factory, *(kind.forward for kind in own)]
+    files = {Path(each.__code__.co_filename) for each in functions if hasattr(each, "__code__")}
+    return fingerprint(sorted(file_digest(file) for file in files if file.is_file()))
 
 
 LOADERS = {
@@ -209,14 +219,28 @@ LOADERS = {
 }
 
 
-def _read_state(path: Path) -> State:
+def _read_state(path: Path, library: str) -> State:
+    """A state dict, also from within the checkpoints that training loops usually write."""
     try:
-        return timm.models.load_state_dict(str(path), weights_only=True)
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, SafetensorError):
+        state = timm.models.load_state_dict(str(path), weights_only=True)
+    except (
+        OSError,
+        RuntimeError,
+        EOFError,
+        AttributeError,
+        pickle.UnpicklingError,
+        SafetensorError,
+    ):
         raise PvitError(
             f"{path} is missing, or is no plain state dict. Save one with "
             "`torch.save(model.state_dict(), path)`."
         ) from None
+    state = state.get("model_state_dict", state)
+    # DataParallel, torch.compile and Lightning; a factory's model may have a `model` of its own.
+    for prefix in ("module.", "_orig_mod.", *["model."] * (library != "factory")):
+        if all(key.startswith(prefix) for key in state):
+            state = {key.removeprefix(prefix): value for key, value in state.items()}
+    return state
 
 
 @torch.no_grad()
@@ -231,7 +255,7 @@ def load_prior(
     library, _, name = model.partition("/")
     if library not in LOADERS:
         raise PvitError(f"The prior {model!r} must start with one of {[f'{k}/' for k in LOADERS]}.")
-    state = _read_state(weights) if weights else None
+    state = _read_state(weights, library) if weights else None
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         try:

@@ -43,8 +43,8 @@ class NetworkManifest(Manifest):
     spec: NetworkSpec
     weights: str
     """The digest of the weights file."""
-    body: str
-    """Stands for the function from an image to its features: a new head leaves it as it is."""
+    own_head: bool = False
+    """Whether a prior came with its head, so that its body has been trained on these classes."""
     settings: dict[str, Any] = Field(default_factory=dict)
     files: dict[str, str] = Field(default_factory=dict)
     """Digests of the user's files that the network was made from, by their role."""

@@ -1,5 +1,7 @@
 """A timm ViT, run with PViT's prior token and ViPER's position shuffle."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from timm.layers import Attention
@@ -10,7 +12,7 @@ from pvit.errors import PvitError
 from pvit.networks.spec import PriorToken
 
 
-def is_plain_vit(model: nn.Module, size: int) -> bool:
+def is_plain_vit(model: Any, size: int) -> bool:
     """Whether `model` is a timm ViT for this size, of standard blocks, read at its class token."""
     if type(model) is not VisionTransformer:
         return False

@@ -1,5 +1,6 @@
 """Run the frozen priors once over all images, and hand their features to each nested workspace."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -11,12 +12,21 @@ from stages.inference import Inference
 from stages.priors import load_from_source
 from stages.ranks import Ranks
 
+log = logging.getLogger(__name__)
+
 
 class SharedFeatures:
     """No head is fitted here. Features that the workspace's stores hold are not computed again."""
 
     def __init__(self, catalog: Catalog, splits: Sequence[str]) -> None:
         networks = {name: load_from_source(catalog.config, name) for name in catalog.config.priors}
+        for name, network in networks.items():
+            if network.spec.classes:
+                log.warning(
+                    "%s is a trained classifier. Its head is not used, but if it was trained on "
+                    "the unknown classes, the figures are too good.",
+                    name,
+                )
         inference = Inference(catalog, Ranks(), networks)
         self.parts = inference.parts
         self.places: dict[str, tuple[str, int]] = {}

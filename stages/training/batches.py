@@ -69,7 +69,9 @@ class Batches:
 
     def _decode(self, batches: Iterable[Sequence[Row]]) -> Iterator[Batch]:
         for batch in prefetch(self._load, batches, self.workers):
-            yield Batch(*(part.to(self.device, non_blocking=True) for part in batch))
+            yield Batch(
+                *(part.to(self.device, non_blocking=self.device.type == "cuda") for part in batch)
+            )
 
     def _load(self, rows: Sequence[Row]) -> Batch:
         images = [prepare(row.shard.read(row.position), [self.preprocessing]) for row in rows]

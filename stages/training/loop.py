@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +44,7 @@ def rate_factor(step: int, steps: int, warmup: float) -> float:
 
 def make_optimiser(network: Network, settings: Train) -> torch.optim.Optimizer:
     learning = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [each for each in learning if each.ndim in (2, 4)]},
         {"params": [each for each in learning if each.ndim not in (2, 4)], "weight_decay": 0.0},
     ]
@@ -99,11 +100,11 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
                 epoch_ended = step % per_epoch == 0
                 if not epoch_ended and step % min(100, math.ceil(steps / CURVE_POINTS)):
                     continue
-                point = {"step": step, "epoch": round(step / per_epoch, 3)}
+                point: dict[str, float] = {"step": step, "epoch": round(step / per_epoch, 3)}
                 curves["train"].append(point | _means(recent) | {"learning_rate": rate})
                 recent = []
                 if ranks.rank == 0 and epoch_ended:
-                    curves["val"].append(point | _validate(network, validation, hardware))
+                    curves["val"].append(point | _validate(network, validation, len(batch.labels)))
                 overdue = time.monotonic() - saved_at > CHECKPOINT_SECONDS
                 if ranks.rank == 0 and (epoch_ended or overdue):
                     save_checkpoint(checkpoint, inputs, step, curves, network, optimiser)
@@ -124,9 +125,8 @@ def _means(pairs: list[torch.Tensor]) -> dict[str, float]:
 
 
 @torch.no_grad()
-def _validate(network: Network, batches: Batches, hardware: Hardware) -> dict[str, float]:
+def _validate(network: Network, batches: Batches, size: int) -> dict[str, float]:
     network.eval()
-    size = hardware.batch_size(network.spec.preprocessing.size)
     pairs: list[torch.Tensor] = []
     for batch in batches.first(VALIDATION_ROWS, size):
         logits = network(batch.images, batch.prior_logits).logits

@@ -38,7 +38,7 @@ def starting_network(
     if scratch:
         weight = torch.nn.init.trunc_normal_(torch.empty(len(classes), trunk.spec.width), std=0.02)
         head = Head(weight, torch.zeros(len(classes)))
-    head = head or _fit_on_sample(trunk.place(hardware), hardware, batches, len(classes))
+    head = head or _fit_on_sample(trunk.place(hardware), batches, settings.batch_size, len(classes))
     frozen = 0 if scratch else int(settings.frozen * len(trunk.body.vit.blocks))
     with_token = name == "pvit" and settings.prior_token
     spec = trunk.spec.model_copy(
@@ -94,13 +94,12 @@ def _from_scratch(config: Config) -> Network:
 
 @torch.no_grad()
 def _fit_on_sample(
-    trunk: Network, hardware: Hardware, batches: Callable[[str, Network], Batches], classes: int
+    trunk: Network, batches: Callable[[str, Network], Batches], size: int, classes: int
 ) -> Head:
     """A random head would spoil pretrained features before it had learnt anything."""
     from stages.head import Sample, fit_head
 
     def sample(split: str, count: int) -> Sample:
-        size = hardware.batch_size(trunk.spec.preprocessing.size)
         parts = [
             (trunk(batch.images).features.cpu().numpy(), batch.labels.cpu().numpy())
             for batch in batches(split, trunk).first(count, size)
