@@ -10,12 +10,17 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
+def _spare_cores() -> int:
+    """This process's share of the cores that it may use, up to 16 since threads share the GIL."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(16, max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+
+
 def prefetch(
     function: Callable[[Task], Result], tasks: Iterable[Task], workers: int | None = None
 ) -> Iterator[Result]:
     """`map(function, tasks)` in order, with at most `workers + 1` results held at a time."""
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    workers = workers or min(16, max(1, (os.cpu_count() or 1) // processes))
+    workers = workers or _spare_cores()
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(workers)
     try:

@@ -1,56 +1,38 @@
 """The first half of packing: decode each image once, and set the sound ones aside on disk."""
 
 import hashlib
-import os
 import sqlite3
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from pvit.errors import PvitError
 from pvit.images import UnreadableImage, decode
+from pvit.prefetch import prefetch
 from stores.shards import content_digest
 from stores.sources import Item
 
 _BATCH_IMAGES = 128
 _BATCH_BYTES = 2**20
-_PENDING_BYTES = 2**28
 
 
 def screened(items: Iterable[Item], workers: int | None) -> Iterator[Item]:
     """The items in their order, with `error` set on each that does not decode."""
-    workers = workers or _cores()
-    pending: deque[tuple[Future[list[Item]], int]] = deque()
-    pool = ThreadPoolExecutor(workers)
-    try:
-        for batch, size in _batches(items):
-            pending.append((pool.submit(_screen, batch), size))
-            while len(pending) > 2 * workers or sum(size for _, size in pending) > _PENDING_BYTES:
-                yield from pending.popleft()[0].result()
-        while pending:
-            yield from pending.popleft()[0].result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return chain.from_iterable(prefetch(_screen, _batches(items), workers))
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _batches(items: Iterable[Item]) -> Iterator[tuple[list[Item], int]]:
+def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     batch, size = [], 0
     for item in items:
         batch.append(item)
         size += len(item.data)
         if len(batch) == _BATCH_IMAGES or size >= _BATCH_BYTES:
-            yield batch, size
+            yield batch
             batch, size = [], 0
-    yield batch, size
+    yield batch
 
 
 def _screen(batch: list[Item]) -> list[Item]:

@@ -19,8 +19,6 @@ from stages.packing import pack_items, settings
 from stores.shards import REMEDY, Shard, SourceManifest, Split
 from stores.sources import Location, Source, open_source
 
-__all__ = ["open_splits", "pack_items", "run"]
-
 log = logging.getLogger(__name__)
 
 

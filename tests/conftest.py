@@ -8,7 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from bundles import bundled_copy, load
 from PIL import Image
+
+from stages import params
 
 BIN = Path(sys.executable).parent
 TINY = [
@@ -113,6 +116,10 @@ def new_workspace(images, tiny_prior):
     return make
 
 
+def changed(config, *overrides):
+    return params.load(config.workspace.root, overrides)
+
+
 def run_stages(config, last="score"):
     """Run the stages in this process, up to `last`, and give what that one returns."""
     from stages import pack, priors, score, train
@@ -137,6 +144,16 @@ def workspace(scored, tmp_path):
     """The Config of a copy of `scored`."""
     shutil.copytree(scored.workspace.root, tmp_path / "workspace")
     return scored.at(tmp_path / "workspace")
+
+
+@pytest.fixture(scope="session")
+def bundled(scored, tmp_path_factory):
+    return bundled_copy(scored, tmp_path_factory.mktemp("bundled") / "workspace")
+
+
+@pytest.fixture(scope="session")
+def loaded(bundled):
+    return load(bundled)
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from bundles import bundled_copy, close, contents, load, paths_of, scores_of
 from conftest import run_stages, shell
 from PIL import Image
 from safetensors.torch import load_file
@@ -22,59 +22,9 @@ from pvit.detectors import create
 from pvit.files import remove
 from pvit.hardware import Hardware
 from pvit.terms import Term
-from stages import auto, bundle, params
+from stages import auto, bundle
 from stages.catalog import Catalog
-from stages.fitting import Fitter
 from stores.scores import Scores
-
-PAGE = Path(__file__).parents[1] / "docs" / "deployment.md"
-
-
-def examples(language, onnx):
-    """The code blocks of the manual's page, either those on ONNX or the others."""
-    blocks = re.findall(rf"```{language}\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
-    return [block for block in blocks if ("onnx" in block) == onnx]
-
-
-def bundled_copy(config, folder, detector=None):
-    """The Config of a copy of a scored workspace, with its bundle."""
-    shutil.copytree(config.workspace.root, folder)
-    config = params.load(folder, [f"bundle.detector={detector}"] if detector else [])
-    if detector:
-        catalog = Catalog(config)
-        auto.choose(catalog, Fitter(catalog)).write(config.workspace.scores / "choice")
-    bundle.run(config)
-    return config
-
-
-def load(config):
-    return pvit.load(config.workspace.bundle, "cpu", "float32")
-
-
-def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
-def paths_of(config, split):
-    return Catalog(config).store(config.guide, split).column("paths").tolist()
-
-
-def scores_of(results):
-    return [each.score for each in results]
-
-
-def close(expected):
-    return pytest.approx(expected, rel=1e-3, abs=1e-3)
-
-
-@pytest.fixture(scope="module")
-def bundled(scored, tmp_path_factory):
-    return bundled_copy(scored, tmp_path_factory.mktemp("bundled") / "workspace")
-
-
-@pytest.fixture(scope="module")
-def loaded(bundled):
-    return load(bundled)
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, None])

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from bundles import close, examples, paths_of, scores_of
 from PIL import Image
-from test_bundle import bundled_copy, close, examples, load, paths_of, scores_of
 from test_images import GREY, PIXELS, encoded, oriented, rgb
 
 from pvit import inputs
@@ -30,16 +30,6 @@ NAMES = [
     "controls/\x1b[2J\x9b\u202e\n.bmp",
     "controls/return\r=1+1.tif",
 ]
-
-
-@pytest.fixture(scope="module")
-def bundled(scored, tmp_path_factory):
-    return bundled_copy(scored, tmp_path_factory.mktemp("bundled") / "workspace")
-
-
-@pytest.fixture(scope="module")
-def loaded(bundled):
-    return load(bundled)
 
 
 @pytest.fixture

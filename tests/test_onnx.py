@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from bundles import bundled_copy, close, examples, load, paths_of, scores_of
 from conftest import run_stages
 from PIL import Image
-from test_bundle import bundled_copy, close, examples, load, paths_of, scores_of
 
 import pvit
 from pvit.detectors import DETECTORS

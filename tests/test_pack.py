@@ -14,7 +14,7 @@ from PIL import Image
 
 from pvit.errors import PvitError
 from pvit.manifest import StaleError
-from stages import intake, pack, splits
+from stages import intake, pack, packing, splits
 from stages.config import Config
 from stores.sources import Item, read_source
 
@@ -272,7 +272,9 @@ def test_a_list_follows_its_images_and_its_root(root):
 
 def test_any_stream_of_items_can_be_packed(tmp_path):
     config = configure(tmp_path)
-    pack.pack_items((Item(f"\udcff{n}", "ab"[n % 2], png(n)) for n in range(40)), config, "train")
+    packing.pack_items(
+        (Item(f"\udcff{n}", "ab"[n % 2], png(n)) for n in range(40)), config, "train"
+    )
     opened = pack.open_splits(config)
     assert [split.rows for split in opened.values()] == [28, 4, 4, 4]
     assert all(data == png(int(path[4:])) for path, _, data in rows(opened["train"]))

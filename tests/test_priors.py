@@ -7,12 +7,12 @@ import pytest
 import timm
 import torch
 import zarr
-from conftest import run_stages
+from conftest import changed, run_stages
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from pvit.errors import PvitError
-from stages import bundle, inference, pack, params, priors, score, train
+from stages import bundle, inference, pack, priors, score, train
 from stages.catalog import Catalog
 from stages.head import Sample, collect, fit_head
 
@@ -45,10 +45,6 @@ def seen(monkeypatch):
 
     monkeypatch.setattr(inference, "run_batch", counting)
     return sizes
-
-
-def changed(config, *overrides):
-    return params.load(config.workspace.root, overrides)
 
 
 def test_each_stored_row_belongs_to_its_image(new_workspace, tmp_path):

@@ -7,21 +7,17 @@ import shutil
 import numpy as np
 import pytest
 import zarr
-from conftest import run_stages
+from conftest import changed, run_stages
 from scipy.special import log_softmax, logsumexp, softmax
 from sklearn.metrics import roc_auc_score
 
 from pvit.errors import PvitError
-from stages import auto, params, score
+from stages import auto, score
 from stages.catalog import Catalog
 from stages.fitting import Fitter
 from stages.head import Sample
 from stages.holdout import rank_candidates
 from stores.tables import write_csv
-
-
-def changed(config, *overrides):
-    return params.load(config.workspace.root, overrides)
 
 
 def read_csv(path):

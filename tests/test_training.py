@@ -7,22 +7,18 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from conftest import run_stages
+from conftest import changed, run_stages
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from pvit.errors import PvitError
-from stages import params, train
+from stages import train
 from stages.catalog import Catalog
 from stages.ranks import Ranks
 from stages.training import batches as batching
 from stages.training import loop
 from stages.training.objective import Objective
-
-
-def changed(config, *overrides):
-    return params.load(config.workspace.root, overrides)
 
 
 @pytest.fixture(scope="module")

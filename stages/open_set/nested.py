@@ -6,7 +6,7 @@ from pvit.files import fingerprint
 from stages.catalog import Catalog, prior_model
 from stages.config import Config
 from stages.open_set.protocol import OUTSIDE_SET
-from stages.pack import pack_items
+from stages.packing import pack_items
 from stores.sources import Item
 
 OTHERS = "others"
