@@ -5,7 +5,7 @@ import logging
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
-from scipy.stats import binom
+from scipy.special import bdtrc
 
 from pvit.errors import PvitError
 from pvit.networks.network import Network
@@ -74,8 +74,8 @@ def check_accuracy(name: str, head: Head, sample: Sample) -> None:
     predicted = head(torch.from_numpy(sample.features)).argmax(dim=1).numpy()
     right = int((predicted == sample.labels).sum())
     advice = f"Check priors.{name}: the order of `classes`, and `size`, `crop`, `mean` and `std`."
-    guessed = binom.isf(0.01, rows, 1 / classes)
-    if right <= guessed < rows * 0.9:
+    by_guessing = bdtrc(right - 1, rows, 1 / classes)
+    if by_guessing > 0.01 and right < 0.9 * rows:
         raise PvitError(
             f"The prior {name} gets {right} of {rows} known images right, which is near chance "
             f"for {classes} classes. {advice}"

@@ -53,9 +53,10 @@ def find_head(model: nn.Module, pixels: Tensor) -> list[str]:
         body = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
         try:
             head = take_head(body, names)
-            if head and torch.allclose(head(body(pixels).flatten(1)), logits, 1e-3, 1e-3):
+            features = body(pixels).reshape(len(pixels), -1)
+            if head and torch.allclose(head(features), logits, 1e-3, 1e-3):
                 return names
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError, AttributeError):
             continue
     raise PvitError(
         "The model's output is not that of a final linear layer. It must return finite logits, "

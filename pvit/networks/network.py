@@ -67,7 +67,7 @@ class Network(nn.Module):
 
     def outputs(self, features: Tensor, prior_logits: Tensor | None = None) -> Outputs:
         """The head works in float32, whatever the body's precision."""
-        features = features.flatten(1).float()
+        features = features.reshape(-1, self.spec.width).float()  # A model may squeeze one image.
         logits = nn.functional.linear(features, self.weight, self.bias)
         return Outputs(logits, features, prior_logits)
 

@@ -263,11 +263,11 @@ def load_prior(
             style = loaded.style | {key: value for key, value in style.items() if value is not None}
             resize = int(style["size"] / min(1.0, style.pop("crop")) + 1e-6)
             preprocessing = Preprocessing(resize=resize, **style)
-            pixels = torch.randn(2, 3, preprocessing.size, preprocessing.size)
+            pixels = torch.randn(1, 3, preprocessing.size, preprocessing.size)
             loaded.model.eval()
             cut = find_head(loaded.model, pixels) if loaded.has_head else []
             head = take_head(loaded.model, cut)
-            width = head.weight.shape[1] if head else loaded.model(pixels).flatten(1).shape[1]
+            width = head.weight.shape[1] if head else loaded.model(pixels).numel()
         except PvitError:
             raise
         except Exception as error:  # A hub, a library or the user's code: any of them may fail.
