@@ -72,7 +72,9 @@ def _compare(options: Options, architecture: str, count: int) -> Iterator[Compar
     peer_loop(model, sizes[0], 0, sizes[0])
     trials = [(size, workers) for size in sizes for workers in (0, os.cpu_count() or 1)]
     rows = max(sizes[-1], count // 10)
-    best = min(trials, key=lambda trial: seconds(partial(peer_loop, model, *trial, rows=rows)))
+    best = min(
+        trials, key=lambda trial: seconds(partial(peer_loop, model, trial[0], trial[1], rows))
+    )
     theirs, mine, computing, decoding = in_turns(
         options.repeats, lambda: peer_loop(peer_model(), *best, count), ours, forward, decode
     )

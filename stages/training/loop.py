@@ -101,7 +101,7 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
                 if not epoch_ended and step % min(100, math.ceil(steps / CURVE_POINTS)):
                     continue
                 point: dict[str, float] = {"step": step, "epoch": round(step / per_epoch, 3)}
-                curves["train"].append(point | _means(recent) | {"learning_rate": rate})
+                curves["train"].append({**point, **_means(recent), "learning_rate": rate})
                 recent = []
                 if ranks.rank == 0 and epoch_ended:
                     curves["val"].append(point | _validate(network, validation, len(batch.labels)))
