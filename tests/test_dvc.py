@@ -72,29 +72,15 @@ def test_a_workspace_through_its_life(new_workspace, images, tmp_path):
     assert verdicts.stdout.count("unknown") >= 38
 
 
-def check_embedded_results(root):
-    with (root / "results/metrics.csv").open() as stream:
-        rows = [row for row in csv.DictReader(stream) if row["ood_set"] == "digits"]
-    auroc = {row["detector"]: float(row["auroc"]) for row in rows if row["network"] != "dinov2-s"}
-    assert min(auroc["pge-ce"], auroc["pge-ed"], auroc["pge-kl"]) > 70
-    assert float(rows[0]["auroc"]) > 85
-    assert (root / "results/report.html").is_file() and any((root / "artifacts/bundle").iterdir())
-
-
 def test_pvit_separates_unknown_digits_under_each_guidance(tmp_path):
-    """The embedded example with the real prior, a little smaller, in a folder without git."""
-    shell(
-        "pipeline",
-        "init",
-        tmp_path,
-        "--set",
-        "image_size=56",
-        "--set",
-        "train.epochs=1",
-        cwd=tmp_path,
-    )
+    """The embedded example as `make run` has it, in a folder without git."""
+    shell("pipeline", "init", tmp_path, cwd=tmp_path)
     repro(tmp_path)
-    check_embedded_results(tmp_path)
+    with (tmp_path / "results/metrics.csv").open() as stream:
+        rows = [row for row in csv.DictReader(stream) if row["ood_set"] == "digits"]
+    auroc = {row["detector"]: float(row["auroc"]) for row in rows}
+    assert min(auroc["pge-ce"], auroc["pge-ed"], auroc["pge-kl"]) > 70
+    assert auroc["auto"] > 85
 
 
 @pytest.mark.slow
@@ -123,7 +109,8 @@ def test_an_installed_package_works_outside_the_checkout(source, tmp_path):
     installed = {"PYTHONPATH": str(site), "cwd": tmp_path}
     where = shell(sys.executable, "-c", "import stages; print(stages.__file__)", **installed)
     assert where.stdout.startswith(str(site))
-    small = ["--set", "image_size=56", "--set", "train.epochs=1"]
+    small = ["--set", "image_size=28", "--set", "train.epochs=1"]
     shell(site / "bin/pipeline", "init", "workspace", *small, **installed)
     repro(tmp_path / "workspace", PYTHONPATH=str(site))
-    check_embedded_results(tmp_path / "workspace")
+    for output in ("results/report.html", "artifacts/bundle/manifest.json"):
+        assert (tmp_path / "workspace" / output).is_file()
