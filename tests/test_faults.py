@@ -223,6 +223,9 @@ def test_thirty_kills_at_random_moments(new_workspace, tmp_path):
             os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
             kills += 1
+            # DVC rewrites this file in place, and refuses to start if a kill leaves it empty.
+            if (lock := root / ".dvc/tmp/rwlock").exists() and not lock.stat().st_size:
+                lock.unlink()
         assert snapshot(config) == snapshot(calm)
 
 
