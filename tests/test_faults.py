@@ -135,17 +135,18 @@ def test_a_full_disk_leaves_earlier_results_whole(workspace, cli, command, chang
     assert snapshot(workspace) == before
 
 
-def test_a_read_only_workspace_is_named(workspace):
-    root = workspace.workspace.root
+@pytest.mark.parametrize(("command", "change"), WRITERS)
+def test_a_read_only_workspace_is_named(workspace, command, change):
+    before, root = snapshot(workspace), workspace.workspace.root
     # Root may write anywhere, unless it gives that power up.
     plain = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
     shell("chmod", "-R", "a-w", root, cwd=root)
     try:
-        done = shell(*plain, "pipeline", "pack", "--set", "seed=1", cwd=root, check=False)
+        done = shell(*plain, "pipeline", command, "--set", change, cwd=root, check=False)
     finally:
         shell("chmod", "-R", "u+w", root, cwd=root)
     assert done.returncode == 1 and done.stderr.startswith("Error: Permission denied: ")
-    assert done.stderr.count("\n") == 1
+    assert done.stderr.count("\n") == 1 and snapshot(workspace) == before
 
 
 def test_an_unreachable_hub_is_named(workspace, tmp_path):
