@@ -42,6 +42,11 @@ def relabel(split: Split, labels: Sequence[int], classes: Sequence[str]) -> np.n
     return np.array([*(position[name] for name in split.classes), -1])[np.asarray(labels)]
 
 
+def _check_finite(name: str, values: np.ndarray, paths: Sequence[str] | np.ndarray) -> None:
+    if len(broken := np.flatnonzero(~np.isfinite(values).all(axis=1))):
+        raise PvitError(f"The network {name} gave NaN or infinity for {paths[broken[0]]}.")
+
+
 class Inference:
     """Computes features a shard at a time, and later joins them with a head into stores.
 
@@ -133,10 +138,7 @@ class Inference:
 
     def _keep(self, name: str, job: Job, index: ShardIndex, features: torch.Tensor) -> None:
         values = features.cpu().numpy()
-        if len(broken := np.flatnonzero(~np.isfinite(values).all(axis=1))):
-            raise PvitError(
-                f"The network {name} gave NaN or infinity for {index.paths[broken[0]]}."
-            )
+        _check_finite(name, values, index.paths)
         self.parts[name].write(self.keys(job.split)[job.chunk], values)
 
     def labelled(self, name: str, split: str, classes: Sequence[str]) -> Iterator[Chunk]:
@@ -164,9 +166,7 @@ class Inference:
         def chunks() -> Iterator[Chunk]:
             for number, chunk in enumerate(self.labelled(name, split, network.spec.classes)):
                 logits = network.head(torch.from_numpy(chunk["features"])).numpy()
-                if len(broken := np.flatnonzero(~np.isfinite(logits).all(axis=1))):
-                    path = chunk["paths"][broken[0]]
-                    raise PvitError(f"The network {name} gave NaN or infinity for {path}.")
+                _check_finite(name, logits, chunk["paths"])
                 prior = {"prior_logits": guide.read("logits", number)} if guide else {}
                 yield {"logits": logits, **chunk, **prior}
 

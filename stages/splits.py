@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
 
+from pvit.calibration import needed
 from pvit.errors import PvitError
 from pvit.files import fingerprint
 from stages.config import Config
@@ -43,7 +44,7 @@ def plan(counts: Mapping[str, int], config: Config) -> dict[str, Counter[str]]:
 def check_sizes(sizes: Mapping[str, int], images: int, classes: int, config: Config) -> None:
     """Refuse an empty split, or too few calibration images for the false-alarm rate."""
     shares, rate = _exact_shares(config), config.bundle.false_alarm_rate
-    needs = dict.fromkeys(shares, 1) | {"calibration": math.ceil(1 / Fraction(str(rate)) - 1)}
+    needs = dict.fromkeys(shares, 1) | {"calibration": needed(rate)}
     short = next((split for split, need in needs.items() if sizes[split] < need), None)
     if short is None:
         return

@@ -31,9 +31,10 @@ def run(config: Config, then_predict: bool = True) -> None:
     with join_ranks() as ranks:
         if not config.trained:
             log.info("There is nothing to train.")
-        for name in config.trained:
+        else:
             for split in ("train", "val"):
                 ranks.on_first(catalog.store(config.guide, split).verify)
+        for name in config.trained:
             if ranks.on_first(partial(catalog.has_network, name)):
                 log.info("%s is current.", name)
             else:
