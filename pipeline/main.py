@@ -75,7 +75,7 @@ def pack(
     from pipeline.startup import workspace_settings
     from stages import pack
 
-    with workspace_settings(overrides) as config:
+    with workspace_settings(overrides, watches=True) as config:
         pack.run(config, sources or None)
 
 
@@ -88,7 +88,7 @@ def precompute_priors(
     from pipeline.startup import workspace_settings
     from stages import priors
 
-    with workspace_settings(overrides, parallel=True) as config:
+    with workspace_settings(overrides, parallel=True, watches=True) as config:
         priors.run(config, names or None)
 
 

@@ -14,10 +14,13 @@ from stages.config import Config
 
 
 @contextmanager
-def workspace_settings(overrides: Sequence[str] | None, parallel: bool = False) -> Iterator[Config]:
+def workspace_settings(
+    overrides: Sequence[str] | None, parallel: bool = False, watches: bool = False
+) -> Iterator[Config]:
     """The settings of the workspace in the current folder, which is ours until the block ends.
 
-    A `parallel` command starts again under torchrun where `runtime.processes` asks for that.
+    A `parallel` command starts again under torchrun where `runtime.processes` asks for that. One
+    that `watches` reads the user's own files, so it tells DVC where they now lie.
     """
     config = params.load(Path(), overrides or ())
     if parallel and config.runtime.processes > 1 and "RANK" not in os.environ:
@@ -26,6 +29,10 @@ def workspace_settings(overrides: Sequence[str] | None, parallel: bool = False) 
     with config.workspace.locked() if first else nullcontext():
         for leftover in config.workspace.work.glob(".*.partial") if first else ():
             remove(leftover)
+        if watches and first:
+            from pipeline.dvc_file import refresh
+
+            refresh(config)
         yield config
 
 

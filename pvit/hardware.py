@@ -47,6 +47,15 @@ class Hardware:
         return max(1, min(256, int(at_224 * (224 / image_size) ** 2)))
 
 
+def keep_freed_memory() -> None:
+    """Let each batch's tensors reuse the pages of the last, which saves a tenth on a CPU.
+
+    glibc hands freed memory back to the kernel past twice the largest block that it has seen
+    freed, up to 32 MiB. This shows it such a block, without touching a page.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8)
+
+
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8

@@ -9,6 +9,8 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from pvit.prefetch import batched
+
 OneImage: TypeAlias = str | os.PathLike[str] | bytes | Image.Image
 ImageLike: TypeAlias = OneImage | np.ndarray | Tensor
 
@@ -33,15 +35,7 @@ def path_of(image: Any) -> str | None:
 
 def batches(images: Iterable[Any], size: int) -> Iterator[list[Any]]:
     """Lists of at most `size` images, in the forms that the decoder takes."""
-    batch, held = [], 0
-    for image in map(_decodable, images):
-        batch.append(image)
-        held += _bytes_held(image)
-        if len(batch) == size or held >= BATCH_BYTES:
-            yield batch
-            batch, held = [], 0
-    if batch:
-        yield batch
+    return batched(map(_decodable, images), size, _bytes_held, BATCH_BYTES)
 
 
 def _decodable(image: Any) -> Any:

@@ -16,6 +16,21 @@ def _spare_cores() -> int:
     return min(16, max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
+def batched(
+    tasks: Iterable[Task], count: int, size_of: Callable[[Task], int], size: int
+) -> Iterator[list[Task]]:
+    """Lists that end at `count` tasks, or as soon as their sizes add up to `size`."""
+    batch, held = [], 0
+    for task in tasks:
+        batch.append(task)
+        held += size_of(task)
+        if len(batch) == count or held >= size:
+            yield batch
+            batch, held = [], 0
+    if batch:
+        yield batch
+
+
 def prefetch(
     function: Callable[[Task], Result], tasks: Iterable[Task], workers: int | None = None
 ) -> Iterator[Result]:

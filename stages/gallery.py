@@ -3,11 +3,9 @@
 import heapq
 import logging
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 import torch
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from torch import Tensor
 
 from pvit.bundle import Bundle, Detection, Prepared
@@ -18,7 +16,7 @@ from pvit.preprocessing import prepare
 from stages import params
 from stages.catalog import Catalog
 from stages.detect import Tally
-from stages.thumbnails import thumbnail
+from stages.pages import page_template, thumbnail
 from stores.outputs import Store
 
 log = logging.getLogger(__name__)
@@ -86,14 +84,7 @@ class Gallery:
                 self._add_neighbours(self._catalog, flagged)
             except PvitError as error:
                 log.warning("The gallery lacks training images: %s", error)
-        templates = Environment(
-            loader=PackageLoader("stages"),
-            autoescape=True,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        return templates.get_template("gallery.html.jinja").render(
+        return page_template("templates", "gallery.html.jinja").render(
             tally=tally, flagged=flagged, errors=self.errors, choice=self.bundle.manifest.choice
         )
 
@@ -112,12 +103,11 @@ class Gallery:
         features = torch.cat([self.bundle.outputs(each)[name].features.cpu() for each in pixels])
         cosines, rows = _nearest(features, catalog.store(name, "train"))
         split = catalog.split("train")
-        index_of = cache(lambda number: split.shards[number].index())
         for entry, values, found in zip(flagged, cosines.tolist(), rows.tolist(), strict=True):
             for cosine, row in zip(values, found, strict=True):
-                index, at = index_of(row // split.shard_size), row % split.shard_size
-                label, picture = split.classes[index.labels[at]], thumbnail(index.read(at))
-                entry.neighbours.append(Neighbour(index.paths[at], label, cosine, picture))
+                path, label, image = split.image(row)
+                neighbour = Neighbour(path, split.classes[label], cosine, thumbnail(image))
+                entry.neighbours.append(neighbour)
 
 
 def _nearest(features: Tensor, store: Store) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """The one loop that runs networks over shards and into stores."""
 
-import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,7 +67,7 @@ class Inference:
             name: Parts(root, network.body_fingerprint(), network.spec.width)
             for name, network in networks.items()
         }
-        self._fast = cache(lambda name: copy.deepcopy(networks[name]).for_inference(self.hardware))
+        self._fast = cache(lambda name: networks[name].for_inference(self.hardware))
         self._group = cache(lambda names: NetworkGroup({name: self._fast(name) for name in names}))
         self.keys = cache(self._keys)
         self.guide_store = cache(self._guide_store)

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 from pvit.errors import PvitError
 from pvit.images import UnreadableImage, decode
-from pvit.prefetch import prefetch
+from pvit.prefetch import batched, prefetch
 from stores.shards import content_digest
 from stores.sources import Item
 
@@ -21,18 +21,8 @@ _BATCH_BYTES = 2**20
 
 def screened(items: Iterable[Item], workers: int | None) -> Iterator[Item]:
     """The items in their order, with `error` set on each that does not decode."""
-    return chain.from_iterable(prefetch(_screen, _batches(items), workers))
-
-
-def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
-    batch, size = [], 0
-    for item in items:
-        batch.append(item)
-        size += len(item.data)
-        if len(batch) == _BATCH_IMAGES or size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    yield batch
+    batches = batched(items, _BATCH_IMAGES, lambda item: len(item.data), _BATCH_BYTES)
+    return chain.from_iterable(prefetch(_screen, batches, workers))
 
 
 def _screen(batch: list[Item]) -> list[Item]:

@@ -30,7 +30,7 @@ def run(config: Config, sources: Sequence[str] | None = None) -> None:
     _check_names("source", names, config.sources)
     for name in names:
         _fetch_if_missing(config, name)
-    opened = {name: _open(config, name) for name in names}
+    opened = {name: open_source(locate(config, name)) for name in names}
     for name, source in opened.items():
         _pack(config, name, source)
     if not config.provisional:
@@ -77,11 +77,11 @@ def _fetch_if_missing(config: Config, name: str) -> None:
         fetch.run(config, [path.stem])
 
 
-def _open(config: Config, name: str) -> Source:
+def locate(config: Config, name: str) -> Location:
     shown, root, workspace = config.sources[name], config.data.root, config.workspace
     own = (workspace.root, workspace.artifacts, workspace.results, workspace.dataset("any").parent)
-    return open_source(
-        Location(config.path(shown), shown, None if root is None else config.path(root), root, own)
+    return Location(
+        config.path(shown), shown, None if root is None else config.path(root), root, own
     )
 
 
@@ -153,7 +153,7 @@ def _counterpart(config: Config, name: str) -> SourceManifest | None:
     if other not in config.sources or not _stamp_file(config, other).exists():
         return None
     try:
-        return _current(config, other, _listing(_open(config, other)))
+        return _current(config, other, _listing(open_source(locate(config, other))))
     except PvitError:
         return None
 

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from pvit.errors import PvitError
@@ -38,24 +39,27 @@ def run(config: Config, names: Sequence[str] | None = None) -> None:
                 if config.priors[name].model.startswith("factory/") or not catalog.has_network(name)
             ]
         )
-        wanted = ranks.on_first(lambda: stale_stores(catalog, names))
-        if busy := [n for n in names if n in outdated or any(n in ns for ns in wanted.values())]:
-            _compute(catalog, ranks, busy, outdated)
+        kept = [name for name in names if name not in outdated]
+        wanted = ranks.on_first(lambda: stale_stores(catalog, kept))
+        if outdated or wanted:
+            _compute(catalog, ranks, outdated, wanted)
         else:
             log.info("The priors' stores are current.")
-        ranks.on_first(lambda: _finish(catalog))
+        ranks.on_first(lambda: _finish(catalog, names))
 
 
-def _compute(catalog: Catalog, ranks: Ranks, names: list[str], outdated: list[str]) -> None:
+def _compute(
+    catalog: Catalog, ranks: Ranks, outdated: list[str], wanted: dict[str, list[str]]
+) -> None:
+    """Make the `outdated` priors anew, then fill their stores and the others' `wanted` ones."""
     from stages.inference import Inference
     from stages.prior_head import adopt_own_head
 
     config = catalog.config
     known = "val" if config.has_train else "test"
     classes = catalog.split(known).classes
-    networks = {
-        n: load_from_source(config, n) if n in outdated else catalog.network(n) for n in names
-    }
+    networks = {name: load_from_source(config, name) for name in outdated}
+    networks |= {name: catalog.network(name) for name in dict.fromkeys(chain(*wanted.values()))}
     fitted = [n for n in outdated if not adopt_own_head(config, n, networks[n], classes)]
     inference = Inference(catalog, ranks, networks)
     # A head that is kept is checked before the long work, where `val` is large enough to judge it.
@@ -71,7 +75,8 @@ def _compute(catalog: Catalog, ranks: Ranks, names: list[str], outdated: list[st
     for name in outdated:
         ranks.on_first(partial(_save, inference, name, name in fitted))
     catalog.forget()
-    inference.fill(ranks.on_first(lambda: stale_stores(catalog, names)))
+    more = ranks.on_first(lambda: stale_stores(catalog, outdated))
+    inference.fill({split: wanted.get(split, []) + more.get(split, []) for split in wanted | more})
 
 
 def load_from_source(config: Config, name: str) -> "Network":
@@ -114,14 +119,14 @@ def _save(inference: "Inference", name: str, fit: bool) -> None:
         network.save(folder, catalog.inputs(name), **origin)
 
 
-def _finish(catalog: Catalog) -> None:
+def _finish(catalog: Catalog, current: list[str]) -> None:
     """Drop what is no longer listed, and write the two files that later DVC stages depend on.
 
     They change only with what training reads, and with the other known splits, so a new OOD set
     retrains nothing.
     """
     config, root = catalog.config, catalog.workspace.priors
-    if not all(catalog.has_network(name) for name in config.priors):
+    if not all(name in current or catalog.has_network(name) for name in config.priors):
         return
     summaries = {
         "for-training.json": ([config.guide], ("train", "val")),

@@ -95,6 +95,16 @@ class Split:
     fingerprint: str
     """Stands for the images, their order, labels and paths, and the class names."""
 
+    def locate(self, row: int) -> tuple[int, int]:
+        """The shard, and so the chunk of a store, that holds a row; and the row's place in it."""
+        return divmod(int(row), self.shard_size)
+
+    def image(self, row: int) -> tuple[str, int, bytes]:
+        """An image's original path, its label and its bytes."""
+        shard, place = self.locate(row)
+        index = self.shards[shard].index()
+        return index.paths[place], index.labels[place], index.read(place)
+
 
 class ShardRecord(BaseModel):
     """A Shard without its path."""

@@ -1,6 +1,7 @@
 """The pipeline as users run it: through DVC, in separate processes."""
 
 import csv
+import json
 import re
 import shutil
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 from conftest import shell
+
+from pipeline import dvc_file
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -70,6 +73,36 @@ def test_a_workspace_through_its_life(new_workspace, images, tmp_path):
         "pipeline", "detect", "artifacts/bundle", images / "noise", cwd=tmp_path / "clone"
     )
     assert verdicts.stdout.count("unknown") >= 38
+
+
+def test_dvc_sees_linked_folders_and_weights_named_later(
+    new_workspace, images, tiny_prior, tmp_path
+):
+    root, train, real = tmp_path / "workspace", tmp_path / "train", tmp_path / "elsewhere"
+    shutil.copytree(images / "train", train)
+    (train / "d0").rename(real)
+    (train / "d0").symlink_to(real)
+    new_workspace(root, train=str(train), test=None, ood=[])
+    first, later = tiny_prior.partition("@")[2], tmp_path / "later.safetensors"
+    shutil.copy(first, later)
+    (root / "params.yaml").write_text((root / "params.yaml").read_text().replace(first, str(later)))
+    shell("dvc", "repro", "precompute-priors", cwd=root)
+    shell("dvc", "commit", "--force", "precompute-priors", cwd=root)
+    min(real.iterdir()).unlink()
+    later.write_bytes(later.read_bytes()[:-1] + b"\x01")
+    status = json.loads(shell("dvc", "status", "--json", cwd=root).stdout)
+    assert status["pack@train"] == [{"changed deps": {str(train / "d0"): "modified"}}]
+    assert status["precompute-priors"] == [{"changed deps": {str(later): "modified"}}]
+
+
+def test_an_edited_dvc_yaml_is_left_alone(new_workspace, tmp_path):
+    config, file = new_workspace(tmp_path), tmp_path / "dvc.yaml"
+    written = file.read_text()
+    outdated = written.replace("tiny.safetensors", "old.safetensors")
+    for before, after in ((outdated, written), (f"{outdated}# Mine\n",) * 2):
+        file.write_text(before)
+        dvc_file.refresh(config)
+        assert file.read_text() == after and outdated != written
 
 
 def test_pvit_separates_unknown_digits_under_each_guidance(tmp_path):

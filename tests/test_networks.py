@@ -6,11 +6,13 @@ import timm
 import torch
 from PIL import Image
 from timm.models.vision_transformer import VisionTransformer
+from torch import nn
 
 from pvit.errors import PvitError
 from pvit.hardware import Hardware
 from pvit.networks.architectures import build
 from pvit.networks.batches import run_batch
+from pvit.networks.folding import fold_batch_norms
 from pvit.networks.group import NetworkGroup
 from pvit.networks.network import Network
 from pvit.networks.spec import NetworkSpec, PriorToken
@@ -59,11 +61,39 @@ def prior_and_pvit():
         {},
         {"reg_tokens": 2, "no_embed_class": True, "init_values": 0.5},
         {"reg_tokens": 2, "pre_norm": True, "qk_norm": True},
+        {"qkv_bias": False},
     ],
 )
 def test_the_fast_vit_equals_timms(options):
     model, pixels = small_vit(**options), torch.randn(3, 3, 16, 16)
     torch.testing.assert_close(ViTBody(model, None, 0)(pixels), model(pixels), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["test_resnet", "test_efficientnet"])
+def test_batch_norms_are_folded_into_a_copy(architecture):
+    torch.manual_seed(0)
+    model, pixels = timm.create_model(architecture).eval(), torch.randn(3, 3, 32, 32)
+    for layer in batch_norms(model):
+        for values in (layer.weight.data, layer.bias.data, layer.running_mean, layer.running_var):
+            values.uniform_(0.5, 1.5)
+    expected = model(pixels)
+    folded = fold_batch_norms(model, pixels[:1])
+    assert not batch_norms(folded) and torch.equal(model(pixels), expected)
+    torch.testing.assert_close(folded(pixels), expected, atol=1e-4, rtol=1e-4)
+
+
+def batch_norms(model):
+    return [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+
+
+def test_a_convolution_with_a_second_reader_is_not_folded():
+    class Forked(nn.Sequential):
+        def forward(self, pixels):
+            return self[1](made := self[0](pixels)) + made
+
+    model = Forked(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)).eval()
+    model[1].running_mean.fill_(1)
+    assert fold_batch_norms(model, torch.randn(1, 3, 4, 4)) is model
 
 
 @pytest.mark.parametrize("block", [0, 1, 2])
@@ -112,6 +142,7 @@ def test_bfloat16_keeps_the_head_in_float32():
     prior, _, images = prior_and_pvit()
     exact = prior(images)
     reduced = prior.for_inference(Hardware.choose("cpu", "bfloat16"))(images)
+    assert torch.equal(prior(images).features, exact.features)
     assert reduced.logits.dtype == reduced.features.dtype == torch.float32
     assert not torch.equal(reduced.features, exact.features)
     torch.testing.assert_close(reduced.features, exact.features, atol=0.1, rtol=0)

@@ -17,9 +17,9 @@ from PIL import Image
 from pvit.metrics import auroc, roc_curve
 from stages import params, report, score
 from stages.catalog import Catalog
+from stages.pages import thumbnail
 from stages.report import attention, charts, figures, findings, table
 from stages.report.results import Results
-from stages.thumbnails import thumbnail
 from stores.scores import Row
 
 FILES = ("report.html", "table.md", "table.tex")

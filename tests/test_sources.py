@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from pvit.errors import PvitError
-from stores.sources import Item, archive, read_source, watched_paths
+from stores.sources import Item, Location, archive, open_source, read_source
 
 IMAGES = {
     'café $HOME/it\'s "a" #1?.v2.JPG': b"1",
@@ -57,6 +57,10 @@ def write_archive(path, files):
 def expected(prefix):
     rows = zip(IMAGES.items(), LABELS, strict=True)
     return [Item(f"{prefix}{name}", label, data) for (name, data), label in rows]
+
+
+def watched_paths(path, root):
+    return open_source(Location(path, str(path), root)).watched()
 
 
 def labelled(path, root=None):

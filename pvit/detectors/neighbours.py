@@ -13,6 +13,7 @@ from pvit.detectors.statistics import Bank
 
 # With 512 queries, a tile of similarities takes 25 MB.
 TILE_ROWS = 12_288
+GROUP = 16
 
 
 class Neighbours(Detector):
@@ -26,7 +27,7 @@ class Neighbours(Detector):
     ranks: Tensor  # 1 to k. As a shape, the fitted k is saved with the state and fixed in a trace.
 
     def similarities(self, cosines: Tensor, tile: slice) -> Tensor:
-        """What neighbours are ranked by, given the cosines (N, T) to those rows of the bank."""
+        """What neighbours are ranked by, given the cosines (T, N) of those rows of the bank."""
         return cosines
 
     def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
@@ -53,18 +54,28 @@ def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) ->
     candidates: list[list[Tensor]] = [[] for _ in detectors]
     for start in range(0, len(bank), TILE_ROWS):
         tile = slice(start, start + TILE_ROWS)
-        cosines = queries @ bank[tile].T
+        cosines = bank[tile] @ queries.T
         for detector, found in zip(detectors, candidates, strict=True):
             found.append(_largest(detector.similarities(cosines, tile), len(detector.ranks)))
     scores = [
-        detector.confidence(wide(_largest(torch.cat(found, 1), len(detector.ranks))), logits)
+        detector.confidence(wide(_largest(torch.cat(found), len(detector.ranks)).T), logits)
         for detector, found in zip(detectors, candidates, strict=True)
     ]
     return torch.stack(scores, 1)
 
 
 def _largest(values: Tensor, k: int) -> Tensor:
-    return values.topk(min(k, values.shape[1]), sorted=False).values
+    """The k largest of each column, in any order.
+
+    They lie within the k groups of rows whose maxima are largest, and taking maxima is many times
+    quicker than `topk`.
+    """
+    rows = values.shape[0]
+    if rows % GROUP == 0 and rows >= 4 * GROUP * k:
+        groups = values.unflatten(0, (GROUP, -1))
+        best = groups.amax(0).topk(k, dim=0, sorted=False).indices
+        values = groups.gather(1, best.expand(GROUP, -1, -1)).flatten(0, 1)
+    return values.topk(min(k, rows), dim=0, sorted=False).values
 
 
 def _bank_state(bank: Bank, k: int) -> dict[str, Tensor]:
@@ -114,7 +125,7 @@ class NeighbourGuided(Neighbours):
         return _bank_state(bank, self.k) | {"energies": bank.energies}
 
     def similarities(self, cosines: Tensor, tile: slice) -> Tensor:
-        return cosines * self.energies[tile]
+        return cosines * self.energies[tile, None]
 
     def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
         return energy(logits) * largest.mean(1)

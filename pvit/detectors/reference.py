@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pvit.detectors.statistics import Mean, Statistic
 from pvit.errors import PvitError
+from pvit.hardware import keep_freed_memory
 from pvit.outputs import Head, Outputs
 
 BLOCK_ROWS = 4096
@@ -46,6 +47,7 @@ class Reference:
         self._statistics: dict[type[Statistic], Statistic] = {}
         self._rows: int | None = None
         self.head = head
+        keep_freed_memory()
         self.bank_size = bank_size
 
     @cached_property

@@ -1,6 +1,5 @@
 """Part any classifier into a body and the linear head that ends it."""
 
-import copy
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pvit.errors import PvitError
+from pvit.networks.folding import light_copy
 from pvit.outputs import Head
 
 
@@ -49,8 +49,7 @@ def find_head(model: nn.Module, pixels: Tensor) -> list[str]:
     for hook in hooks:
         hook.remove()
     for names in (ran[-1:], ran[-2:]):
-        # The copy shares the weights: only its tree of modules is changed.
-        body = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+        body = light_copy(model)
         try:
             head = take_head(body, names)
             features = body(pixels).reshape(len(pixels), -1)

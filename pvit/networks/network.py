@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from pvit.errors import PvitError
 from pvit.files import fingerprint
-from pvit.hardware import Hardware
+from pvit.hardware import Hardware, keep_freed_memory
 from pvit.networks.architectures import Factories, NoRandomInit, build
+from pvit.networks.folding import fold_batch_norms, light_copy
 from pvit.networks.heads import take_head
 from pvit.networks.spec import WEIGHTS_FILE, NetworkManifest, NetworkSpec
 from pvit.networks.vit import ViTBody, is_plain_vit
@@ -73,19 +74,24 @@ class Network(nn.Module):
 
     def place(self, hardware: Hardware) -> Self:
         self.precision = hardware.dtype
+        keep_freed_memory()
         return self.to(hardware.device)
 
     def for_inference(self, hardware: Hardware) -> Self:
-        """Convert the weights once, and not at each call. Save the network before this."""
-        self.place(hardware).eval().requires_grad_(False)
-        if self.spec.library != "factory":
-            for layer in self.body.modules():
-                if isinstance(layer, nn.Conv2d):
-                    weight = layer.weight.to(hardware.dtype, memory_format=torch.channels_last)
-                    layer.weight.data = weight
-                elif isinstance(layer, nn.Linear) and isinstance(self.body, ViTBody):
-                    layer.to(hardware.dtype)
-        return self
+        """A copy with the weights converted once, and not at each call. It cannot be saved."""
+        fast = light_copy(self).eval()
+        if self.spec.library == "factory":
+            return fast.place(hardware)
+        size, random = self.spec.preprocessing.size, torch.Generator().manual_seed(0)
+        pixels = torch.randn(1, 3, size, size, generator=random).to(fast.mean.device)
+        fast.body = fold_batch_norms(fast.body, pixels)
+        for layer in fast.place(hardware).body.modules():
+            if isinstance(layer, nn.Conv2d):
+                weight = layer.weight.to(hardware.dtype, memory_format=torch.channels_last)
+                layer.weight.data = weight
+            elif isinstance(layer, nn.Linear) and isinstance(fast.body, ViTBody):
+                layer.to(hardware.dtype)
+        return fast
 
     def body_fingerprint(self) -> str:
         """Stands for the function from an image to its features: a new head leaves it as it is."""

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from pvit.errors import PvitError
 from pvit.networks.spec import PriorToken
 
+QUERY, KEY, VALUE = range(3)
+
 
 def is_plain_vit(model: Any, size: int) -> bool:
     """Whether `model` is a timm ViT for this size, of standard blocks, read at its class token."""
@@ -83,11 +85,14 @@ class ViTBody(nn.Module):
     def finish(self, tokens: Tensor, prior_token: Tensor | None = None, start: int = 0) -> Tensor:
         """Features from the tokens that enter block `start`.
 
-        The head reads only the class token, so the last block computes no other.
+        The head reads only the class token, so the last block computes no other. The value
+        projection is linear, so each head mixes the tokens first and projects one vector.
         """
         block = self.vit.blocks[-1]
         tokens = self.advance(tokens, start, len(self.vit.blocks) - 1, prior_token)
-        mixed = F.scaled_dot_product_attention(*self._last_attention_inputs(tokens)).flatten(1)
+        normed = block.norm1(tokens)
+        mixed = self._project(self._class_attention(normed) @ normed, VALUE)
+        mixed = mixed.diagonal(dim1=1, dim2=2).mT.flatten(1)
         first = tokens[:, 0] + block.ls1(block.attn.proj(block.attn.norm(mixed)))
         first = first + block.ls2(block.mlp(block.norm2(first)))
         return self.vit.fc_norm(self.vit.norm(first))
@@ -99,19 +104,26 @@ class ViTBody(nn.Module):
         """
         last = len(self.vit.blocks) - 1
         tokens = self.advance(self.embed(pixels), 0, last, self.prior_token(prior_logits))
-        query, keys, _ = self._last_attention_inputs(tokens)
-        shares = (query @ keys.mT * query.shape[-1] ** -0.5).float().softmax(-1).mean(1)[:, 0]
+        shares = self._class_attention(self.vit.blocks[-1].norm1(tokens)).mean(dim=1)
         start = self.vit.num_prefix_tokens
         stop = start + self.vit.patch_embed.num_patches
         patches = shares[:, start:stop].unflatten(1, self.vit.patch_embed.grid_size)
         return patches, shares[:, stop:].sum(dim=1)
 
-    def _last_attention_inputs(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The class token's query (N, heads, 1, d), and all keys and values (N, heads, T, d)."""
-        block = self.vit.blocks[-1]
-        projected = block.attn.qkv(block.norm1(tokens)).unflatten(2, (3, block.attn.num_heads, -1))
-        queries, keys, values = projected.permute(2, 0, 3, 1, 4).unbind(0)
-        return block.attn.q_norm(queries[:, :, :1]), block.attn.k_norm(keys), values
+    def _class_attention(self, normed: Tensor) -> Tensor:
+        """The class token's shares (N, heads, T) in the last block, from its normalised input."""
+        attention = self.vit.blocks[-1].attn
+        query = attention.q_norm(self._project(normed[:, :1], QUERY))
+        keys = attention.k_norm(self._project(normed, KEY))
+        return (query.float() * attention.scale * keys).sum(dim=3).mT.softmax(dim=2)
+
+    def _project(self, tokens: Tensor, part: int) -> Tensor:
+        """The last block's queries, keys or values (N, T, heads, d)."""
+        attention = self.vit.blocks[-1].attn
+        weight, bias = attention.qkv.weight, attention.qkv.bias
+        rows = slice(part * len(weight) // 3, (part + 1) * len(weight) // 3)
+        projected = F.linear(tokens, weight[rows], None if bias is None else bias[rows])
+        return projected.unflatten(2, (attention.num_heads, -1))
 
     def lower(self, blocks: int) -> nn.ParameterList:
         """The parameters of the embedding and of the first `blocks` blocks."""

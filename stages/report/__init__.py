@@ -32,7 +32,7 @@ def run(config: Config) -> Path:
 def _inputs(results: Results) -> str:
     package = Path(__file__).parent
     own = sorted(path for kind in ("py", "jinja", "css") for path in package.glob(f"*.{kind}"))
-    code = [file_digest(path) for path in (*own, package.with_name("thumbnails.py"))]
+    code = [file_digest(path) for path in (*own, package.with_name("pages.py"))]
     return fingerprint(results.scores.sealed(), results.curves, code)
 
 

@@ -8,9 +8,9 @@ from matplotlib.colors import to_hex
 from PIL import Image
 
 from pvit.preprocessing import prepare
+from stages.pages import jpeg_uri
 from stages.report.galleries import SIDE
 from stages.report.results import Results
-from stages.thumbnails import jpeg_uri
 
 COLOURS = colormaps["viridis"]
 GRADIENT = ", ".join(to_hex(COLOURS(step / 8)) for step in range(9))
@@ -41,9 +41,9 @@ def attention_maps(results: Results, name: str) -> list[Map]:
     assert isinstance(network.body, ViTBody)
     preprocessing, maps = network.spec.preprocessing, []
     for split, row in _examples(results):
-        path, data = results.image(split, row)
+        path, _, data = results.catalog.split(split).image(row)
         pixels = prepare(data, [preprocessing])[preprocessing]
-        chunk, place = results.locate(split, row)
+        chunk, place = results.catalog.split(split).locate(row)
         logits = results.catalog.store(prior, split).read("logits", chunk)[[place]]
         with torch.inference_mode():
             batch = network.normalise(torch.tensor(pixels)[None])

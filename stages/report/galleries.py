@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stages.pages import thumbnail
 from stages.report.results import Results
-from stages.thumbnails import thumbnail
 
 SIDE = 144
 PER_OOD_SET = 6
@@ -37,7 +37,7 @@ def _lowest(results: Results, split: str, keys: np.ndarray, count: int) -> list[
     network, known = results.scores.choice.classifier, results.auto_scores("test")
     pictures = []
     for row in np.argsort(keys, kind="stable")[:count]:
-        path, data = results.image(split, row)
+        path, _, data = results.catalog.split(split).image(row)
         predicted = results.class_name(network, split, row)
         label = results.class_name(network, split, row, "labels")
         above = 100 * float(np.mean(known < results.auto_scores(split)[row]))

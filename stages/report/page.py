@@ -1,26 +1,14 @@
 """Fill the template."""
 
-import re
-
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup, escape
-
+from stages.pages import page_template
 from stages.report import attention, figures, findings, galleries, table
 from stages.report.results import Results
 
 
 def render(results: Results) -> str:
     config, scores, catalog = results.config, results.scores, results.catalog
-    environment = Environment(
-        loader=PackageLoader("stages.report", ""),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"prose": _prose, "thousands": "{:,}".format}
     watched = "pvit" if "pvit" in config.trained else next(iter(config.trained), None)
-    return environment.get_template("report.html.jinja").render(
+    return page_template("report", "report.html.jinja").render(
         config=config,
         scores=scores,
         specs={name: catalog.manifest(name).spec for name in config.networks},
@@ -42,8 +30,3 @@ def render(results: Results) -> str:
         taken_for_known=galleries.taken_for_known(results),
         taken_for_unknown=galleries.taken_for_unknown(results),
     )
-
-
-def _prose(text: str) -> Markup:
-    """Escape a sentence, and set what stands between backticks as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))

@@ -77,16 +77,6 @@ class Results:
         position = int(self.columns[network, split, column][row])
         return self.catalog.manifest(network).spec.classes[position] if position >= 0 else ""
 
-    def locate(self, split: str, row: int) -> tuple[int, int]:
-        """The shard, and so the chunk of a store, that holds a row; and the row's place in it."""
-        return divmod(int(row), self.catalog.split(split).shard_size)
-
-    def image(self, split: str, row: int) -> tuple[str, bytes]:
-        """An image's original path and bytes."""
-        shard, place = self.locate(split, row)
-        index = self.catalog.split(split).shards[shard].index()
-        return index.paths[place], index.read(place)
-
 
 def _rank(row: Row) -> tuple[float, float]:
     return -row.auroc, row.fpr95

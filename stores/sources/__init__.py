@@ -13,7 +13,7 @@ from stores.sources.tar_archive import TarArchive
 from stores.sources.web_shards import ShardFolder, WebShard
 from stores.sources.zip_archive import ZipArchive
 
-__all__ = ["Item", "Location", "Source", "open_source", "read_source", "watched_paths"]
+__all__ = ["Item", "Location", "Source", "open_source", "read_source"]
 
 FORMATS: tuple[type[Source], ...] = (
     ShardFolder,
@@ -39,8 +39,3 @@ def open_source(location: Location) -> Source:
 def read_source(path: Path, shown: str | None = None, root: Path | None = None) -> Iterator[Item]:
     """Stream the images at `path`, which outputs call `shown`. Paths in lists start at `root`."""
     return open_source(Location(path, shown or str(path), root)).items()
-
-
-def watched_paths(path: Path, root: Path | None) -> list[Path]:
-    """For a list, the few folders or files that hold its images. For other sources, none."""
-    return open_source(Location(path, str(path), root)).watched()

@@ -102,5 +102,5 @@ class Source(ABC):
         yield self.at.path
 
     def watched(self) -> list[Path]:
-        """The few paths outside the source's own that hold its images."""
+        """The paths that hold images which a walk of the source's own path would not find."""
         return []

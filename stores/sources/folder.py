@@ -47,6 +47,10 @@ class Folder(Source):
     def files(self) -> Iterator[Path]:
         return (self.at.path / entry.name for entry in self.entries())
 
+    def watched(self) -> list[Path]:
+        folders = (self.at.path / entry.name for entry in self.entries() if not entry.is_item)
+        return [folder for folder in folders if folder.is_symlink()]
+
     def entries(self) -> Iterator[Entry]:
         """Folders and images in sorted order. One folder's names are in memory at a time."""
         seen = {path.resolve() for path in self.at.skip}

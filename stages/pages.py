@@ -1,0 +1,42 @@
+"""What the HTML pages share: escaped text, and small pictures that travel inside them."""
+
+import base64
+import io
+import re
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup, escape
+from PIL import Image
+
+from pvit.images import decode
+
+
+def page_template(folder: str, name: str) -> Template:
+    environment = Environment(
+        loader=PackageLoader("stages", folder),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"prose": _prose, "thousands": "{:,}".format}
+    return environment.get_template(name)
+
+
+def _prose(text: str) -> Markup:
+    """Escape a sentence, and set what stands between backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def thumbnail(image: bytes, side: int = 112) -> str:
+    """A JPEG data URI of the image, shrunk if need be so that its longer side is `side`."""
+    picture = decode(image, side)
+    picture.thumbnail((side, side), Image.Resampling.LANCZOS)
+    return jpeg_uri(picture)
+
+
+def jpeg_uri(picture: Image.Image) -> str:
+    """An RGB picture as a data URI."""
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=85, subsampling=0)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
