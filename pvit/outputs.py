@@ -19,6 +19,10 @@ class Head(NamedTuple):
     def __call__(self, features: Tensor) -> Tensor:
         return torch.addmm(self.bias.to(features), features, self.weight.to(features).T)
 
+    def take(self, classes: Any) -> "Head":
+        """The head of only these classes, given by their positions."""
+        return Head(self.weight[classes], self.bias[classes])
+
 
 @dataclass(frozen=True)
 class Outputs:

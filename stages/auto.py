@@ -12,10 +12,12 @@ from pvit.detectors import create
 from pvit.errors import PvitError
 from pvit.terms import Choice, Term
 from stages.catalog import Catalog
+from stages.config import Config
 from stages.fitting import Fitter
 from stages.head import Sample, collect
-from stages.holdout import LEAST_CLASSES, Candidate, rank_candidates
+from stages.holdout import LEAST_CLASSES, Evidence, Ranking, rank_candidates
 from stages.scoring_inputs import choice_inputs
+from stores.outputs import Store
 
 FROZEN_SUM = ("fdbd", "rmds-shrunk", "knn")
 TUNED_SUM = ("fdbd", "mahalanobis-shrunk", "knn-mean")
@@ -39,8 +41,9 @@ def choose(catalog: Catalog, fitter: Fitter) -> Choice:
             "With no training images nothing can be fitted or held out, so the choice is fixed."
         )
     else:
-        terms, reason = _choose_frozen(catalog)
-        tuned, why = _choose_tuned(catalog)
+        ranking, why_not = _rank_frozen(catalog, fitter)
+        terms, reason = _choose_frozen(config, ranking, why_not)
+        tuned, why = _choose_tuned(catalog, ranking)
         if tuned:
             weight = FROZEN_WEIGHT * len(TUNED_SUM) / len(terms)
             frozen = [term.model_copy(update={"weight": weight}) for term in terms]
@@ -71,47 +74,64 @@ def _named_terms(text: str, networks: Sequence[str]) -> list[Term]:
     return terms
 
 
-def _choose_frozen(catalog: Catalog) -> tuple[list[Term], str]:
+def _rank_frozen(catalog: Catalog, fitter: Fitter) -> tuple[Ranking, str]:
+    """The candidates' AUROC on held-out classes; and why, should there be none."""
     config = catalog.config
     classes = len(catalog.split("train").classes)
-    fixed: Candidate = (tuple(config.priors), FROZEN_SUM)
-    best = fixed
-    reason = f"{classes} classes are too few to hold some out, so the prior's sum is the fixed one."
-    if seen := [name for name in config.priors if catalog.manifest(name).own_head]:
-        reason = f"{seen[0]} was trained on all the classes, so the prior's sum is the fixed one."
-    elif classes >= LEAST_CLASSES:
-        samples = {
-            name: (_sample(catalog, name, "train", classes), _sample(catalog, name, "val", classes))
-            for name in config.priors
-        }
-        if ranking := rank_candidates(samples, min(classes, HOLDOUT_CLASSES), config.seed):
-            leader = max(ranking, key=ranking.__getitem__)
-            tried = f"With a third of the classes held out in turn, of {len(ranking)} candidates"
-            reason = (
-                f"{tried} on the frozen features none led the fixed sum "
-                f"(AUROC {ranking[fixed]:.1f}) by {MARGIN} points."
-            )
-            if ranking[leader] >= ranking[fixed] + MARGIN:
-                best = leader
-                reason = (
-                    f"{tried} on the frozen features this one did best "
-                    f"(AUROC {ranking[leader]:.1f}; the fixed sum had {ranking[fixed]:.1f})."
-                )
-    return [Term(network=name, detector=each) for name in best[0] for each in best[1]], reason
-
-
-def _sample(catalog: Catalog, name: str, split: str, classes: int) -> Sample:
-    store = catalog.store(name, split)
+    too_few = f"{classes} classes are too few to hold some out"
+    if seen := [name for name in config.priors if catalog.manifest(name).specialised]:
+        return {}, f"{seen[0]} was trained on just these classes"
+    if classes < LEAST_CLASSES:
+        return {}, too_few
     # Among very many classes a seeded draw stands for all, which bounds the time and the memory.
-    kept = min(classes, HOLDOUT_CLASSES)
-    drawn = np.sort(np.random.default_rng(catalog.config.seed).permutation(classes)[:kept])
-    label = np.full(classes, -1)
-    label[drawn] = np.arange(kept)
+    drawn = np.sort(np.random.default_rng(config.seed).permutation(classes)[:HOLDOUT_CLASSES])
+    evidence = {
+        name: Evidence(
+            _sample(catalog.store(name, "train"), drawn),
+            _sample(catalog.store(name, "val"), drawn),
+            fitter.head(name).take(drawn) if catalog.manifest(name).own_head else None,
+        )
+        for name in config.priors
+    }
+    return rank_candidates(evidence, len(drawn), config.seed), too_few
+
+
+def _sample(store: Store, drawn: np.ndarray) -> Sample:
+    label = np.full(len(store.manifest.classes), -1)
+    label[drawn] = np.arange(len(drawn))
     chunks = (
         {"features": store.read("features", n), "labels": label[store.read("labels", n)]}
         for n in store.chunks
     )
-    return collect(chunks, kept, HOLDOUT_ROWS)
+    return collect(chunks, len(drawn), HOLDOUT_ROWS)
+
+
+def _choose_frozen(config: Config, ranking: Ranking, why_not: str) -> tuple[list[Term], str]:
+    best = fixed = (tuple(config.priors), tuple(FROZEN_SUM))
+    tried = f"With a third of the classes held out in turn, of {len(ranking)} candidates"
+    if not ranking:
+        reason = f"{why_not}, so the prior's sum is the fixed one."
+    elif max(ranking.values()) < ranking[fixed] + MARGIN:
+        reason = (
+            f"{tried} on the frozen features none led the fixed sum "
+            f"(AUROC {ranking[fixed]:.1f}) by {MARGIN} points."
+        )
+    else:
+        best = max(ranking, key=ranking.__getitem__)
+        reason = (
+            f"{tried} on the frozen features this one did best "
+            f"(AUROC {ranking[best]:.1f}; the fixed sum had {ranking[fixed]:.1f})."
+        )
+    return [Term(network=name, detector=each) for name in best[0] for each in best[1]], reason
+
+
+def _outclassed(prior: str, ranking: Ranking) -> bool:
+    """Whether the best candidate has under half the held-out error of the best on this prior.
+
+    That is more than fine-tuning can be expected to make up.
+    """
+    own = [figure for (networks, _), figure in ranking.items() if networks == (prior,)]
+    return bool(own) and 100 - max(own) > 2 * (100 - max(ranking.values())) + MARGIN
 
 
 def _right(catalog: Catalog, name: str) -> np.ndarray:
@@ -127,7 +147,7 @@ def _clear_lead(first: np.ndarray, second: np.ndarray) -> bool:
     return won - lost > 2 * math.sqrt(won + lost)
 
 
-def _choose_tuned(catalog: Catalog) -> tuple[str | None, str]:
+def _choose_tuned(catalog: Catalog, ranking: Ranking) -> tuple[str | None, str]:
     """A trained network has seen every class, so holding classes out cannot judge it."""
     config = catalog.config
     if not config.trained:
@@ -138,6 +158,8 @@ def _choose_tuned(catalog: Catalog) -> tuple[str | None, str]:
             None,
             f"{name} is left out: trained from scratch, it has weaker features than a prior.",
         )
+    if config.train.trunk == "prior" and _outclassed(config.guide, ranking):
+        return None, f"{name} is left out: its prior is far behind another on held-out classes."
     if _clear_lead(_right(catalog, config.guide), _right(catalog, name)):
         return None, f"{name} is left out: on `val` it is clearly less accurate than its prior."
     return name, (

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from pvit.detectors import Reference, create, fit_all, score_all
 from pvit.metrics import auroc
-from pvit.outputs import Outputs
+from pvit.outputs import Head, Outputs
 from pvit.terms import Term
 from stages.head import Sample, fit_head
 
@@ -30,20 +31,28 @@ SUMS = [
 
 Candidate = tuple[tuple[str, ...], tuple[str, ...]]
 """Networks, and the detectors that are summed on each of them."""
+Ranking = dict[Candidate, float]
 
 
-def rank_candidates(
-    samples: Mapping[str, tuple[Sample, Sample]], classes: int, seed: int
-) -> dict[Candidate, float]:
-    """Each candidate's mean AUROC over the folds, from each network's `train` and `val` sample.
+class Evidence(NamedTuple):
+    """What one network makes of the known images."""
 
-    For a fold of the classes, the head and the detectors are fitted on the others. Their `val`
-    rows then play the known images, and the fold's own rows the unknown ones.
+    train: Sample
+    val: Sample
+    own_head: Head | None = None
+
+
+def rank_candidates(samples: Mapping[str, Evidence], classes: int, seed: int) -> Ranking:
+    """Each candidate's mean AUROC over the folds.
+
+    For a fold of the classes, the head and the detectors are fitted on the others; a network's
+    own head just loses the fold's rows. The others' `val` rows then play the known images, and the
+    fold's rows the unknown ones.
     """
     groups = [(name,) for name in samples] + ([tuple(samples)] if len(samples) > 1 else [])
     results: dict[Candidate, list[float]] = {}
     for held in np.array_split(np.random.default_rng(seed).permutation(classes), FOLDS):
-        folds = {name: _score_fold(*pair, held, classes) for name, pair in samples.items()}
+        folds = {name: _score_fold(*each, held, classes) for name, each in samples.items()}
         for networks, detectors in product(groups, SUMS) if all(folds.values()) else ():
             pairs = [folds[network][detector] for network in networks for detector in detectors]
             known, unknown = (sum(side) for side in zip(*pairs, strict=True))
@@ -52,7 +61,7 @@ def rank_candidates(
 
 
 def _score_fold(
-    train: Sample, val: Sample, held: np.ndarray, classes: int
+    train: Sample, val: Sample, own_head: Head | None, held: np.ndarray, classes: int
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     """Each detector's standardised scores of the known and the held-out rows, if both exist."""
     kept = np.setdiff1d(np.arange(classes), held)
@@ -64,7 +73,7 @@ def _score_fold(
     unknown = train.features[np.isin(train.labels, held)][: max(1000, len(known.labels))]
     if len(known.labels) < 2 or not len(unknown):
         return {}
-    head = fit_head(fit, known, len(kept))
+    head = own_head.take(kept) if own_head else fit_head(fit, known, len(kept))
 
     def outputs(features: np.ndarray, labels: Iterable[int] | None = None) -> Outputs:
         rows = torch.from_numpy(features)

@@ -60,8 +60,7 @@ def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str
         return False
     kept = wanted if config.has_train else own
     position = {label: row for row, label in enumerate(own)}
-    rows = [position[label] for label in kept]
-    network.set_head(Head(*(part[rows] for part in network.head)), kept)
+    network.set_head(network.head.take([position[label] for label in kept]), kept)
     log.info("%s keeps its own head, for %d of its %d classes.", name, len(kept), count)
     return True
 

@@ -135,6 +135,28 @@ def test_a_full_disk_leaves_earlier_results_whole(workspace, cli, command, chang
     assert snapshot(workspace) == before
 
 
+ON_A_FULL_DISK = """
+mount -t tmpfs -o size=32m none disk && cp -a workspace disk/ && cd disk/workspace || exit 9
+cat /dev/zero > ../filler
+pipeline "$@"
+status=$?
+cp -a . ../../afterwards
+exit $status
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "change"), WRITERS)
+def test_a_file_system_with_no_block_left(workspace, tmp_path, command, change):
+    """Needs Linux's user namespaces, in which anyone may mount a small file system."""
+    (tmp_path / "disk").mkdir()
+    script = ["sh", "-c", ON_A_FULL_DISK, "sh", command, "--set", change]
+    done = shell("unshare", "--map-root-user", "--mount", *script, cwd=tmp_path, check=False)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert re.match("Error: .*(No space left|disk is full)", done.stderr.splitlines()[-1])
+    assert snapshot(workspace.at(tmp_path / "afterwards")) == snapshot(workspace)
+
+
 @pytest.mark.parametrize(("command", "change"), WRITERS)
 def test_a_read_only_workspace_is_named(workspace, command, change):
     before, root = snapshot(workspace), workspace.workspace.root

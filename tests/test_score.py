@@ -6,17 +6,19 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import zarr
 from conftest import changed, run_stages
 from scipy.special import log_softmax, logsumexp, softmax
 from sklearn.metrics import roc_auc_score
 
 from pvit.errors import PvitError
+from pvit.outputs import Head
 from stages import auto, score
 from stages.catalog import Catalog
 from stages.fitting import Fitter
 from stages.head import Sample
-from stages.holdout import rank_candidates
+from stages.holdout import Evidence, rank_candidates
 from stores.tables import write_csv
 
 
@@ -133,11 +135,40 @@ def test_holding_classes_out_finds_the_network_that_separates_them():
     def sample(spread):
         rows = spread * np.eye(12)[labels] + random.normal(size=(360, 12))
         whole = Sample(rows.astype(np.float32), labels)
-        return whole.take(np.arange(240)), whole.take(np.arange(240, 360))
+        return Evidence(whole.take(np.arange(240)), whole.take(np.arange(240, 360)))
 
     ranking = rank_candidates({"blurred": sample(0), "sharp": sample(4)}, 6, seed=0)
     assert max(ranking, key=ranking.get)[0] == ("sharp",)
     assert abs(ranking[("blurred",), ("knn",)] - 50) < 10 < 90 < max(ranking.values())
+
+
+def test_a_networks_own_head_is_judged_without_the_held_out_rows():
+    labels = np.arange(360) % 6
+    rows = 4 * np.eye(6)[labels] + np.random.default_rng(0).normal(size=(360, 6))
+    sample = Sample(rows.astype(np.float32), labels)
+    heads = {
+        "right": Head(torch.eye(6), torch.zeros(6)),
+        "flat": Head(torch.ones(6, 6), torch.zeros(6)),
+    }
+    ranking = rank_candidates({n: Evidence(sample, sample, h) for n, h in heads.items()}, 6, 0)
+    assert ranking[("flat",), ("maxlogit",)] < ranking[("right",), ("maxlogit",)] - 5 > 90
+
+
+def test_a_head_that_had_more_classes_is_not_specialised(scored):
+    manifest = Catalog(scored).manifest("tiny")
+
+    def specialised(outputs, own_head=True):
+        spec = manifest.spec.model_copy(update={"arguments": {"num_classes": outputs}})
+        return manifest.model_copy(update={"spec": spec, "own_head": own_head}).specialised
+
+    assert (specialised(6), specialised(1000), specialised(6, False)) == (True, False, False)
+
+
+@pytest.mark.parametrize(("rival", "kept"), [(93, True), (97, False)])
+def test_pvit_is_left_out_when_another_prior_outclasses_its_own(scored, rival, kept):
+    ranking = {(("tiny",), ("knn",)): 90, (("other",), ("knn",)): rival}
+    name, reason = auto._choose_tuned(Catalog(scored), ranking)
+    assert (name == "pvit", "far behind" in reason) == (kept, not kept)
 
 
 def test_two_classes_take_the_fixed_sum(new_workspace, images, tmp_path):

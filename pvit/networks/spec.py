@@ -51,6 +51,13 @@ class NetworkManifest(Manifest):
     curves: Curves = Field(default_factory=dict)
 
     @property
+    def specialised(self) -> bool:
+        """Whether a prior was trained on these classes alone, as far as its head shows."""
+        arguments = self.spec.arguments
+        outputs = arguments.get("num_classes") or arguments.get("num_labels") or 0
+        return self.own_head and outputs <= len(self.spec.classes)
+
+    @property
     def identity(self) -> str:
         """Stands for the whole function from an image to its logits."""
         return fingerprint(self.spec.model_dump(mode="json"), self.weights)
