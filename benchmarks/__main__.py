@@ -18,6 +18,7 @@ UNITS = {
     "detectors": "s",
     "detect": "s",
     "overhead": "s",
+    "commands": "s",
     "memory": "MB",
 }
 
@@ -35,16 +36,16 @@ def main(
     hardware = Hardware.choose(device)
     print(f"On {hardware}, with {os.cpu_count()} cores; medians of {repeats}.")
     for name in names or UNITS:
+        module = import_module(f"benchmarks.{name}")
         with tempfile.TemporaryDirectory() as folder:
             options = Options(Path(folder), str(hardware.device), scale, repeats, bundle)
-            rows = [
-                (work, f"{theirs:.4g}", f"{ours:.4g}", f"{theirs / ours:.2f}")
-                for work, theirs, ours in import_module(f"benchmarks.{name}").run(options)
-            ]
+            rows = list(module.run(options))
+        if not (columns := getattr(module, "COLUMNS", None)):
+            columns = ("other", "ours", "other / ours")
+            rows = [(work, theirs, ours, theirs / ours) for work, theirs, ours in rows]
+        cells = [(work, *(f"{figure:.4g}" for figure in figures)) for work, *figures in rows]
         print()
-        print_table(
-            [name, f"other, {UNITS[name]}", f"ours, {UNITS[name]}", "other / ours"], [rows], 1
-        )
+        print_table([f"{name}, in {UNITS[name]}", *columns], [cells], 1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Timing in turns, and the generated inputs that the benchmarks share."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 from sklearn.datasets import load_sample_images
+
+PIPELINE = str(Path(sys.executable).with_name("pipeline"))
 
 Comparison = tuple[str, float, float]
 """What was compared, the other side's figure, and ours."""

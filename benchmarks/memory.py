@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.harness import Comparison, Options, write_photos, write_weights
+from benchmarks.harness import PIPELINE, Comparison, Options, write_photos, write_weights
 from pipeline.arguments import settle
 from pipeline.init import create
 from pvit.networks.network import Network
@@ -22,7 +22,6 @@ from stages.catalog import Catalog
 from stores.outputs import Chunk, write_store
 from stores.shards import Split
 
-PIPELINE = str(Path(sys.executable).with_name("pipeline"))
 WIDTH, CLASSES, CHUNK = 768, 1000, 1024
 ROWS = {"train": 1_280_000, "val": 5000, "calibration": 5000, "test": 5000, "ood-far": 5000}
 

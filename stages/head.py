@@ -1,22 +1,23 @@
 """A linear head for the user's classes, fitted on features that are already computed."""
 
-import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
+import torch.nn.functional as F
+from scipy.optimize import minimize
+from torch import Tensor
 
 from pvit.outputs import Head
 from stages.progress import progress
 from stores.outputs import Chunk
 
-# scikit-learn's C, for centred features whose root mean square is 1, from strong to weak.
+# The C of `_loss`, for centred features whose root mean square is 1, from strong to weak.
 PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 MOST_ROWS = 20_000
 LEAST_CAP = 50
+BLOCK_ROWS = 1024
 
 
 class Sample(NamedTuple):
@@ -43,30 +44,43 @@ def collect(chunks: Iterable[Chunk], classes: int, most: int = MOST_ROWS) -> Sam
 
 def fit_head(train: Sample, val: Sample, classes: int) -> Head:
     """Logistic regression, with the penalty that gives the least log loss on `val`."""
-    centre = train.features.mean(axis=0)
-    scaled = train.features - centre
-    scale = float(scaled.std()) or 1.0
-    scaled /= scale
-    model = LogisticRegression(max_iter=200, tol=1e-3, warm_start=True)
-    known = val.take(np.isin(val.labels, train.labels))
-    features, labels = torch.from_numpy(known.features), torch.from_numpy(known.labels)
+    present, labels = map(torch.from_numpy, np.unique(train.labels, return_inverse=True))
+    features = torch.from_numpy(train.features).float()
+    centre = features.mean(dim=0)
+    scale = float((features - centre).std(correction=0)) or 1.0
+    rows = F.pad((features - centre) / scale, (0, 1), value=1.0)
+    known, truth = map(torch.from_numpy, val.take(np.isin(val.labels, train.labels)))
+    # A class's gradient shrinks with its share of the rows, so many classes need a finer tolerance.
+    options = {"maxiter": 200, "gtol": min(1e-3, 0.1 / len(present))}
+    solution = np.zeros(len(present) * rows.shape[1])
     fits: list[tuple[float, Head]] = []
     for penalty in progress("fit a head", PENALTIES, unit="penalties"):
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model.set_params(C=penalty).fit(scaled, train.labels)
-        head = _as_head(model, centre, scale, classes)
-        fits.append((float(torch.nn.functional.cross_entropy(head(features), labels)), head))
+        data = (rows, labels, penalty)
+        solution = minimize(_loss, solution, data, "L-BFGS-B", jac=True, options=options).x
+        table = torch.from_numpy(solution).float().view(len(present), -1)
+        head = Head(torch.zeros(classes, len(centre)), torch.zeros(classes))
+        head.weight[present] = table[:, :-1] / scale
+        head.bias[present] = table[:, -1] - head.weight[present] @ centre
+        fits.append((float(F.cross_entropy(head(known), truth)), head))
         if len(fits) > 1 and fits[-1][0] >= fits[-2][0]:
             break
     return min(fits, key=lambda fit: fit[0])[1]
 
 
-def _as_head(model: LogisticRegression, centre: np.ndarray, scale: float, classes: int) -> Head:
-    weights = model.coef_ / scale
-    biases = model.intercept_ - weights @ centre
-    if len(model.classes_) == 2:  # One row of log odds stands for both classes.
-        weights, biases = np.concatenate([-weights, weights]) / 2, np.append(-biases, biases) / 2
-    head = Head(torch.zeros(classes, len(centre)), torch.zeros(classes))
-    head.weight[model.classes_] = torch.tensor(weights, dtype=torch.float32)
-    head.bias[model.classes_] = torch.tensor(biases, dtype=torch.float32)
-    return head
+def _loss(
+    solution: np.ndarray, rows: Tensor, labels: Tensor, penalty: float
+) -> tuple[float, np.ndarray]:
+    """`(Σ cross-entropy + ‖W‖² / 2C) / N` and its gradient. The rows end in 1, for the bias.
+
+    In blocks that stay in the cache, on all cores: scikit-learn's softmax takes one.
+    """
+    table = torch.from_numpy(solution).float().view(-1, rows.shape[1])
+    gradient = F.pad(table[:, :-1], (0, 1)) / penalty
+    loss = float((gradient * table).sum()) / 2
+    for block, truth in zip(rows.split(BLOCK_ROWS), labels.split(BLOCK_ROWS), strict=True):
+        errors = (block @ table.T).log_softmax(dim=1)
+        loss += float(F.nll_loss(errors, truth, reduction="sum"))
+        errors.clamp_min_(-50).exp_()  # Subnormal numbers would slow the product down.
+        errors[torch.arange(len(truth)), truth] -= 1
+        gradient.addmm_(errors.T, block)
+    return loss / len(rows), gradient.flatten().double().numpy() / len(rows)

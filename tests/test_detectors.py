@@ -380,7 +380,7 @@ def test_the_manual_lists_every_detector_and_its_example_runs(capsys):
     assert "'auroc': 100.0" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("rows", [640, 641, 2048])
+@pytest.mark.parametrize("rows", [639, 640, 655, 2048])
 @pytest.mark.parametrize("levels", [3, 10**6])
 def test_the_search_by_groups_finds_what_sorting_finds(rows, levels):
     values = torch.randint(levels, (rows, 7), generator=torch.Generator().manual_seed(0)).float()

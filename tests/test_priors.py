@@ -261,6 +261,20 @@ def test_a_fitted_head_ignores_the_features_scale(classes):
     assert (logits[0].argmax(1).numpy() == labels)[200:].mean() > 0.8
 
 
+@pytest.mark.parametrize("classes", [5, 600])
+def test_a_fitted_head_reaches_scikit_learns_optimum(classes, monkeypatch):
+    from sklearn.linear_model import LogisticRegression
+
+    random, labels = np.random.default_rng(0), np.arange(1800) % classes
+    rows = random.normal(size=(classes, 12))[labels] + 0.3 * random.normal(size=(1800, 12))
+    rows = rows * np.geomspace(1, 0.1, 12)
+    rows = ((rows - rows.mean(0)) / (rows - rows.mean(0)).std()).astype(np.float32)
+    monkeypatch.setattr("stages.head.PENALTIES", (3.0,))
+    ours = fit_head(Sample(rows, labels), Sample(rows, labels), classes)(torch.tensor(rows))
+    exact = LogisticRegression(C=3, tol=1e-6, max_iter=1000).fit(rows, labels).predict_proba(rows)
+    assert np.abs(ours.softmax(1).numpy() - exact).sum(1).mean() < 0.03
+
+
 def test_the_heads_sample_is_bounded_and_keeps_rare_classes():
     labels = np.array([0] * 500 + [1, -1, 1])
     chunks = [

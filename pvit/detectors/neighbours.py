@@ -71,10 +71,12 @@ def _largest(values: Tensor, k: int) -> Tensor:
     quicker than `topk`.
     """
     rows = values.shape[0]
-    if rows % GROUP == 0 and rows >= 4 * GROUP * k:
-        groups = values.unflatten(0, (GROUP, -1))
+    if rows >= 4 * GROUP * k:
+        grouped = rows - rows % GROUP
+        groups = values[:grouped].unflatten(0, (GROUP, -1))
         best = groups.amax(0).topk(k, dim=0, sorted=False).indices
-        values = groups.gather(1, best.expand(GROUP, -1, -1)).flatten(0, 1)
+        found = groups.gather(1, best.expand(GROUP, -1, -1)).flatten(0, 1)
+        values = torch.cat([found, values[grouped:]])
     return values.topk(min(k, rows), dim=0, sorted=False).values
 
 
