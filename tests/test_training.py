@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pvit.errors import PvitError
+from pvit.hardware import Hardware
 from stages import train
 from stages.catalog import Catalog
 from stages.ranks import Ranks
@@ -61,10 +62,12 @@ def test_each_epoch_has_a_new_order(batches):
     assert order(0, 1) != order(0, 0) != order(1, 0)
 
 
-def test_the_loss_equals_its_formula(scored, batches):
+@pytest.mark.parametrize("passes", [1, 3, 8])
+def test_the_loss_equals_its_formula(scored, batches, passes):
     network, batch = Catalog(scored).network("pvit").train(), next(batches.first(8, 8))
     objective = Objective(network, scored.train.model_copy(update={"prior_dropout": 0}))
-    loss, _ = objective(batch, torch.Generator().manual_seed(3))
+    pieces = objective.pieces(batch, torch.Generator().manual_seed(3), passes)
+    loss, accuracy = sum(map(objective, pieces))
     intact = network(batch.images, batch.prior_logits).logits
     order = torch.randperm(4, generator=torch.Generator().manual_seed(3))
     assert order.tolist() != [0, 1, 2, 3]
@@ -74,6 +77,18 @@ def test_the_loss_equals_its_formula(scored, batches):
     entropy = torch.nn.functional.cross_entropy
     expected = entropy(intact, batch.labels) + 0.5 * entropy(shuffled, torch.full((2, 6), 1 / 6))
     torch.testing.assert_close(loss, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(accuracy, (intact.argmax(1) == batch.labels).float().mean())
+
+
+def test_a_batch_in_several_passes_trains_the_same_network(workspace, monkeypatch):
+    whole = Catalog(workspace).network("pvit")
+    shutil.rmtree(workspace.workspace.weights)
+    monkeypatch.setattr(Hardware, "batch_size", lambda *_, **__: 5)
+    train.run(workspace, then_predict=False)
+    parts = Catalog(workspace).network("pvit")
+    assert not torch.equal(parts.body.vit.norm.weight, torch.ones(64))
+    torch.testing.assert_close(parts.weight, whole.weight, atol=1e-5, rtol=0)
+    torch.testing.assert_close(parts.body.vit.norm.weight, whole.body.vit.norm.weight)
 
 
 def test_the_rate_rises_then_falls():

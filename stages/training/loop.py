@@ -75,9 +75,13 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
     if saved := load_checkpoint(checkpoint, inputs, network, optimiser):
         step, curves = saved.step, saved.curves
         log.info("%s: resuming at step %d of %d.", name, step, steps)
-    objective: nn.Module = Objective(network, settings)
+    objective = Objective(network, settings)
+    measure: nn.Module = objective
     if ranks.size > 1:
-        objective = DistributedDataParallel(objective, broadcast_buffers=False)
+        measure = DistributedDataParallel(objective, broadcast_buffers=False)
+    # Every rank takes as many passes, since each one exchanges gradients.
+    at_once = hardware.batch_size(network.spec.preprocessing.size, training=True)
+    passes = math.ceil(size // ranks.size / at_once)
     log.info("%s: %d epochs of %d steps, on %s.", name, epochs, per_epoch, hardware)
 
     saved_at, recent = time.monotonic(), []
@@ -88,15 +92,15 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
                 for group in optimiser.param_groups:
                     group["lr"] = rate
                 network.train()
-                loss, accuracy = objective(batch, _generator(config.seed, step, ranks.rank))
-                loss.backward()
+                random = _generator(config.seed, step, ranks.rank)
+                pieces = objective.pieces(batch, random, passes)
+                # Reading the loss at every step would make the CPU wait for the GPU.
+                recent.append(torch.stack([_backward(measure(each)) for each in pieces]).sum(dim=0))
                 nn.utils.clip_grad_norm_(network.parameters(), 1.0)
                 optimiser.step()
                 optimiser.zero_grad()
                 step += 1
                 bar.update(size)
-                # Reading the loss at every step would make the CPU wait for the GPU.
-                recent.append(torch.stack([loss.detach(), accuracy]))
                 epoch_ended = step % per_epoch == 0
                 if not epoch_ended and step % min(100, math.ceil(steps / CURVE_POINTS)):
                     continue
@@ -104,12 +108,17 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
                 curves["train"].append({**point, **_means(recent), "learning_rate": rate})
                 recent = []
                 if ranks.rank == 0 and epoch_ended:
-                    curves["val"].append(point | _validate(network, validation, len(batch.labels)))
+                    curves["val"].append(point | _validate(network, validation, min(size, at_once)))
                 overdue = time.monotonic() - saved_at > CHECKPOINT_SECONDS
                 if ranks.rank == 0 and (epoch_ended or overdue):
                     save_checkpoint(checkpoint, inputs, step, curves, network, optimiser)
                     saved_at = time.monotonic()
     return network.eval(), curves
+
+
+def _backward(figures: torch.Tensor) -> torch.Tensor:
+    figures[0].backward()
+    return figures.detach()
 
 
 def _generator(*key: int) -> torch.Generator:

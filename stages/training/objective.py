@@ -1,6 +1,8 @@
 """The loss of PViT and ViPER."""
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,19 @@ from pvit.networks.network import Network
 from pvit.networks.vit import ViTBody
 from stages.config import Train
 from stages.training.batches import Batch
+
+
+class Piece(NamedTuple):
+    """Some rows of a batch, with the batch's random draws."""
+
+    rows: Batch
+    keep: Tensor
+    """(N, 1, 1): whether each row has its prior token."""
+    order: Tensor
+    shuffled: int
+    """How many of the first rows are also shown shuffled."""
+    weights: tuple[float, float]
+    """Of one intact and of one shuffled row in the batch's loss."""
 
 
 class Objective(nn.Module):
@@ -24,23 +39,31 @@ class Objective(nn.Module):
         assert isinstance(network.body, ViTBody)
         self.network, self.body, self.settings = network, network.body, settings
 
-    def forward(self, batch: Batch, random: torch.Generator) -> tuple[Tensor, Tensor]:
-        """The loss, and the share of the intact rows that are classified rightly."""
-        network, body, settings = self.network, self.body, self.settings
-        pixels, rows = network.normalise(batch.images), len(batch.labels)
+    def pieces(self, batch: Batch, random: torch.Generator, count: int) -> Iterator[Piece]:
+        """`count` parts whose losses add up to the batch's, so that each can pass by itself."""
+        settings, rows = self.settings, len(batch.labels)
         shuffled = math.ceil(rows * settings.viper_share) if settings.viper_weight else 0
-        order = torch.randperm(body.vit.patch_embed.num_patches, generator=random)
+        order = torch.randperm(self.body.vit.patch_embed.num_patches, generator=random)
         keep = torch.rand(rows, 1, 1, generator=random) >= settings.prior_dropout
+        weights = 1 / rows, settings.viper_weight / max(shuffled, 1)
+        for start in range(count):
+            own = Batch(*(column[start::count] for column in batch))
+            yield Piece(own, keep[start::count], order, len(range(start, shuffled, count)), weights)
+
+    def forward(self, piece: Piece) -> Tensor:
+        """Its part of the loss, and of the share of intact rows that are classified rightly."""
+        network, body = self.network, self.body
+        (images, labels, prior_logits), keep, order, shuffled, (intact, viper) = piece
+        pixels = network.normalise(images)
         with network.autocast():
             tokens = body.embed(pixels)
             if shuffled:
                 tokens = torch.cat([tokens, body.embed(pixels[:shuffled], order.to(pixels.device))])
-            if (token := body.prior_token(batch.prior_logits)) is not None:
+            if (token := body.prior_token(prior_logits)) is not None:
                 token = token * keep.to(token.device)
                 token = torch.cat([token, token[:shuffled]])
             features = body.finish(tokens, token)
-        logits = network.outputs(features).logits
-        loss = F.cross_entropy(logits[:rows], batch.labels)
-        if shuffled:
-            loss = loss - settings.viper_weight * logits[rows:].log_softmax(dim=1).mean()
-        return loss, (logits[:rows].argmax(dim=1) == batch.labels).float().mean()
+        logits, others = network.outputs(features).logits.split([len(labels), shuffled])
+        loss = intact * F.cross_entropy(logits, labels, reduction="sum")
+        loss = loss - viper * others.log_softmax(dim=1).mean(dim=1).sum()
+        return torch.stack([loss, intact * (logits.argmax(dim=1) == labels).sum()])
