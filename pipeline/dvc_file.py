@@ -17,6 +17,7 @@ from stages.catalog import prior_files
 from stages.config import Config
 from stages.pack import locate
 from stores.sources import open_source
+from stores.sources.base import as_text
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,9 @@ def render(config: Config) -> str:
 def refresh(config: Config) -> None:
     """Bring the marked deps up to date. A file that the user has edited is theirs to keep."""
     file = config.workspace.root / DVC_FILE
-    if config.provisional or not file.is_file():
+    # After `dvc pull` the images may be absent, and their deps must stay.
+    present = all(config.path(source).exists() for source in config.sources.values())
+    if config.provisional or not (present and file.is_file()):
         return
     try:
         text, wanted = file.read_text(encoding="utf-8", errors="replace"), render(config)
@@ -68,4 +71,6 @@ def _deps(config: Config, paths: Iterable[Path]) -> list[str]:
     root = config.workspace.root
     shown = (path.relative_to(root) if path.is_relative_to(root) else path for path in paths)
     texts = sorted({path.as_posix().replace("${", "\\${") for path in shown})
-    return [f"{json.dumps(text, ensure_ascii=False)}  {MARK}" for text in texts]
+    if unfit := [text for text in texts if text != as_text(text)]:
+        log.warning("DVC cannot watch %s, whose name is not UTF-8.", as_text(unfit[0]))
+    return [f"{json.dumps(t, ensure_ascii=False)}  {MARK}" for t in texts if t not in unfit]

@@ -75,7 +75,7 @@ def pack(
     from pipeline.startup import workspace_settings
     from stages import pack
 
-    with workspace_settings(overrides, watches=True) as config:
+    with workspace_settings(overrides, watches=not sources) as config:
         pack.run(config, sources or None)
 
 

@@ -80,7 +80,7 @@ def _rank_frozen(catalog: Catalog, fitter: Fitter) -> tuple[Ranking, str]:
     classes = len(catalog.split("train").classes)
     too_few = f"{classes} classes are too few to hold some out"
     if seen := [name for name in config.priors if catalog.manifest(name).specialised]:
-        return {}, f"{seen[0]} was trained on just these classes"
+        return {}, f"{seen[0]} has learnt these classes, so none is new to it"
     if classes < LEAST_CLASSES:
         return {}, too_few
     # Among very many classes a seeded draw stands for all, which bounds the time and the memory.
@@ -110,7 +110,7 @@ def _choose_frozen(config: Config, ranking: Ranking, why_not: str) -> tuple[list
     best = fixed = (tuple(config.priors), tuple(FROZEN_SUM))
     tried = f"With a third of the classes held out in turn, of {len(ranking)} candidates"
     if not ranking:
-        reason = f"{why_not}, so the prior's sum is the fixed one."
+        reason = f"{why_not}. The prior's sum is the fixed one."
     elif max(ranking.values()) < ranking[fixed] + MARGIN:
         reason = (
             f"{tried} on the frozen features none led the fixed sum "
@@ -158,7 +158,8 @@ def _choose_tuned(catalog: Catalog, ranking: Ranking) -> tuple[str | None, str]:
             None,
             f"{name} is left out: trained from scratch, it has weaker features than a prior.",
         )
-    if config.train.trunk == "prior" and _outclassed(config.guide, ranking):
+    trunk, prior = (catalog.manifest(each).spec.architecture for each in (name, config.guide))
+    if trunk == prior and _outclassed(config.guide, ranking):
         return None, f"{name} is left out: its prior is far behind another on held-out classes."
     if _clear_lead(_right(catalog, config.guide), _right(catalog, name)):
         return None, f"{name} is left out: on `val` it is clearly less accurate than its prior."

@@ -100,6 +100,13 @@ class TestContract:
         assert (scores.shape, scores.dtype) == ((len(TEST),), torch.float64)
         assert separation(detector) > 90
 
+    def test_the_classifier_and_its_outputs_are_left_as_they_are(self, name):
+        train, test = TRAIN.map(torch.clone), TEST.map(torch.clone)
+        head = HEAD.take(torch.arange(len(HEAD.bias)))
+        create(name).fit(train, head).score(test)
+        after, before = (train.arrays(), test.arrays(), head), (TRAIN.arrays(), TEST.arrays(), HEAD)
+        torch.testing.assert_close(after, before, atol=0, rtol=0)
+
     def test_a_subset_scores_as_in_the_whole(self, name):
         detector = create(name).fit(TRAIN, HEAD)
         whole = detector.score(BOTH)

@@ -87,12 +87,27 @@ def test_dvc_sees_linked_folders_and_weights_named_later(
     shutil.copy(first, later)
     (root / "params.yaml").write_text((root / "params.yaml").read_text().replace(first, str(later)))
     shell("dvc", "repro", "precompute-priors", cwd=root)
-    shell("dvc", "commit", "--force", "precompute-priors", cwd=root)
+    shell("dvc", "repro", "precompute-priors", cwd=root)  # Records the dep that the first added.
     min(real.iterdir()).unlink()
     later.write_bytes(later.read_bytes()[:-1] + b"\x01")
     status = json.loads(shell("dvc", "status", "--json", cwd=root).stdout)
     assert status["pack@train"] == [{"changed deps": {str(train / "d0"): "modified"}}]
     assert status["precompute-priors"] == [{"changed deps": {str(later): "modified"}}]
+    (train / "d0").unlink()
+    shell("pipeline", "pack", cwd=root)
+    assert "d0" not in (root / "dvc.yaml").read_text()
+
+
+def test_a_link_that_dvc_cannot_name_is_passed_over(new_workspace, images, tmp_path, caplog):
+    (train := tmp_path / "train").mkdir()
+    (train / "caf\udce9").symlink_to(images / "train/d0")
+    (train / "plain").symlink_to(images / "train/d1")
+    config = new_workspace(tmp_path / "w", train=str(train))
+    written = (tmp_path / "w/dvc.yaml").read_text()
+    assert "train/plain" in written and "train/caf" not in written and "caf\\xe9" in caplog.text
+    shutil.rmtree(train)
+    dvc_file.refresh(config)
+    assert (tmp_path / "w/dvc.yaml").read_text() == written
 
 
 def test_an_edited_dvc_yaml_is_left_alone(new_workspace, tmp_path):

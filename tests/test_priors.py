@@ -212,7 +212,7 @@ def test_a_factory_whose_code_changes_is_run_again(own, tmp_path):
 
 def test_a_classifier_that_knows_the_classes_is_not_judged_by_holding_them_out(own, caplog):
     config, _ = own(range(6), test=None)
-    assert "trained on just these classes" in run_stages(config).choice.reason
+    assert "none is new to it" in run_stages(config).choice.reason
     bundle.run(config)
     assert "If mine was trained on these images" in caplog.text
 

@@ -164,10 +164,16 @@ def test_a_head_that_had_more_classes_is_not_specialised(scored):
     assert (specialised(6), specialised(1000), specialised(6, False)) == (True, False, False)
 
 
-@pytest.mark.parametrize(("rival", "kept"), [(93, True), (97, False)])
-def test_pvit_is_left_out_when_another_prior_outclasses_its_own(scored, rival, kept):
-    ranking = {(("tiny",), ("knn",)): 90, (("other",), ("knn",)): rival}
-    name, reason = auto._choose_tuned(Catalog(scored), ranking)
+@pytest.mark.parametrize(
+    ("rival", "trunk", "kept"), [(93, "test_vit", True), (97, "test_vit", False), (97, "own", True)]
+)
+def test_pvit_is_left_out_when_another_prior_outclasses_its_trunk(scored, rival, trunk, kept):
+    catalog, ranking = Catalog(scored), {(("tiny",), ("knn",)): 90, (("other",), ("knn",)): rival}
+    manifest = catalog.manifest("pvit")
+    spec = manifest.spec.model_copy(update={"architecture": trunk})
+    catalog._manifests["pvit"] = manifest.model_copy(update={"spec": spec})
+    catalog.store_inputs = Catalog(scored).store_inputs
+    name, reason = auto._choose_tuned(catalog, ranking)
     assert (name == "pvit", "far behind" in reason) == (kept, not kept)
 
 
