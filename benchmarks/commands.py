@@ -47,11 +47,12 @@ def _time(images: Path, unknown: Path, prior: str, device: str) -> dict[str, flo
         ["detect", "artifacts/bundle", str(images), "--output=verdicts.csv", f"--device={device}"],
     ]
 
-    def call(words: list[str]) -> None:
-        subprocess.run([PIPELINE, *words], cwd=root, check=True, stdout=subprocess.DEVNULL)
+    def call(words: list[str]) -> float:
+        command = partial(subprocess.run, cwd=root, check=True, stdout=subprocess.DEVNULL)
+        return seconds(partial(command, [PIPELINE, *words]))
 
-    figures = {f"pipeline {words[0]}": seconds(partial(call, words)) for words in commands}
-    figures["the stages again, with nothing to do"] = seconds(lambda: [call([s]) for s in STAGES])
+    figures = {f"pipeline {words[0]}": call(words) for words in commands}
+    figures["the stages again, with nothing to do"] = sum(call([stage]) for stage in STAGES)
     load, paths = partial(pvit.load, root / "artifacts/bundle", device), list(images.glob("*/*"))
     detector = load()
     figures["pvit.load"] = seconds(load)
