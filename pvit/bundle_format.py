@@ -51,7 +51,7 @@ class BundleManifest(Manifest):
     false_alarm_rate: float = Field(gt=0, lt=1)
     calibration_images: int
     test: FalseAlarms
-    """On the `test` split, at `false_alarm_rate`."""
+    """At `false_alarm_rate`, on the images of `test` that did not set the threshold."""
     files: dict[str, str]
 
     @model_validator(mode="after")

@@ -70,16 +70,26 @@ def _write(folder: Path, catalog: Catalog, choice: Choice, inputs: str) -> Bundl
     from safetensors.torch import save
 
     from stages.fitting import Fitter
+    from stages.threshold import unseen_scores
 
     fitter, rate = Fitter(catalog), catalog.config.bundle.false_alarm_rate
     detector = fitter.combination(choice.terms)
-    calibration = _scores(fitter, detector, "calibration").sort().values
-    test = _scores(fitter, detector, "test")
+    networks = _needed_networks(catalog, choice, detector)
+    calibration, test = unseen_scores(
+        _scores(fitter, detector, "calibration"),
+        _scores(fitter, detector, "test"),
+        [name for name in networks if catalog.manifest(name).own_head],
+        catalog.config,
+    )
+    calibration = calibration.sort().values
     alarms = int((p_values(calibration, test) <= rate).sum())
     low, high = rate_interval(alarms, len(test))
+    if low > 1.5 * rate:
+        log.warning(
+            "`test` raises clearly more false alarms than the chosen rate. Its images differ from "
+            "the training images, or a prior was trained on those."
+        )
 
-    networks = _needed_networks(catalog, choice, detector)
-    _warn_if_miscalibrated(catalog, networks, rate, low)
     for number, name in enumerate(networks):
         _copy_network(catalog, name, network_folder(folder, number))
     (folder / DETECTOR_FILE).write_bytes(save(detector.state()))
@@ -96,22 +106,6 @@ def _write(folder: Path, catalog: Catalog, choice: Choice, inputs: str) -> Bundl
     )
     manifest.write(folder)
     return manifest
-
-
-def _warn_if_miscalibrated(catalog: Catalog, networks: list[str], rate: float, low: float) -> None:
-    """A network scores the images that it was trained on higher than new ones."""
-    own = [name for name in networks if catalog.manifest(name).own_head]
-    if own and "test" not in catalog.config.data.id:
-        log.warning(
-            "If %s was trained on these images, new ones will raise more false alarms than the "
-            "rate measured here. Give images that it has not seen, or a `test` set to check on.",
-            own[0],
-        )
-    elif low > 1.5 * rate:
-        log.warning(
-            "`test` raises clearly more false alarms than the chosen rate. Its images differ from "
-            "the training images, or a prior was trained on those."
-        )
 
 
 def _scores(fitter: "Fitter", detector: "Combination", split: str) -> "Tensor":

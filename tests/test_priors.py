@@ -27,6 +27,25 @@ def make():
     model.load_state_dict(torch.load(Path(__file__).with_name("state.pt")))
     return model
 """
+MEMORISER = """
+from pathlib import Path
+import torch
+from torch import nn
+
+class Likeness(nn.Module):
+    def __init__(self, seen):
+        super().__init__()
+        self.register_buffer("seen", seen)
+
+    def forward(self, pixels):
+        return torch.exp(-torch.cdist(pixels.flatten(1), self.seen).square() / 2)
+
+def make():
+    seen, labels = torch.load(Path(__file__).with_name("seen.pt"))
+    head = nn.Linear(len(seen), 6)
+    head.weight.data, head.bias.data = torch.eye(6)[:, labels], torch.zeros(6)
+    return nn.Sequential(Likeness(seen), head)
+"""
 POISON = """
 class Poison(nn.Module):
     def forward(self, x):  # Divides by zero where an image has a black pixel
@@ -215,6 +234,51 @@ def test_a_classifier_that_knows_the_classes_is_not_judged_by_holding_them_out(o
     assert "none is new to it" in run_stages(config).choice.reason
     bundle.run(config)
     assert "If mine was trained on these images" in caplog.text
+
+
+@pytest.fixture
+def memoriser(own, images, tmp_path):
+    """A workspace for a classifier that has learnt every training image by heart."""
+
+    def make(*overrides):
+        config, _ = own(range(6), *overrides)
+        paths = sorted(images.glob("train/*/*"))
+        seen = torch.tensor(np.array([Image.open(path) for path in paths])).flatten(1) / 255
+        torch.save((seen.repeat(1, 3), torch.arange(480) // 80), tmp_path / "seen.pt")
+        (tmp_path / "mine.py").write_text(MEMORISER)
+        run_stages(config)
+        return config
+
+    return make
+
+
+def test_the_false_alarm_rate_holds_for_a_classifier_trained_on_the_same_images(memoriser):
+    config = memoriser("bundle.detector=mine/maxlogit")
+    known, new = (
+        Catalog(config).store("mine", split).column("logits").max(axis=1)
+        for split in ("calibration", "test")
+    )
+    assert (new < known.min()).mean() > 0.3
+    manifest = bundle.run(config)
+    assert (manifest.calibration_images, manifest.test.images) == (75, 75)
+    assert manifest.test.alarms <= 8
+
+
+def test_too_few_unseen_images_for_such_a_classifier_are_refused(memoriser):
+    config = memoriser(
+        "bundle.detector=mine/maxlogit",
+        "bundle.false_alarm_rate=0.005",
+        "data.calibration_share=0.5",
+    )
+    with pytest.raises(PvitError, match="Give more than 199 test images"):
+        bundle.run(config)
+
+
+def test_a_classifier_that_favours_no_images_is_calibrated_as_any_other(own):
+    config, _ = own(range(6))
+    run_stages(config)
+    manifest = bundle.run(config)
+    assert (manifest.calibration_images, manifest.test.images) == (48, 150)
 
 
 def test_without_training_images_the_own_head_is_evaluated(own):
