@@ -18,20 +18,20 @@ LEVEL = 0.05
 
 
 def unseen_scores(
-    calibration: Tensor, test: Tensor, classifiers: Sequence[str], config: Config
+    calibration: Tensor, test: Tensor, priors: Sequence[str], config: Config
 ) -> tuple[Tensor, Tensor]:
     """The scores that calibrate, and those left to count false alarms on.
 
-    The `classifiers` came already trained, perhaps on the images that `calibration` is cut from,
+    The `priors` came already trained, perhaps on the images that `calibration` is cut from,
     and then score those higher than new ones. Where that shows, half of `test` takes its place.
     """
-    if not classifiers:
+    if not priors:
         return calibration, test
     if "test" not in config.data.id:
         log.warning(
             "If %s was trained on these images, new ones will raise more false alarms than the "
             "rate measured here. Give images that it has not seen as data.id.test.",
-            classifiers[0],
+            priors[0],
         )
         return calibration, test
     least = needed(config.bundle.false_alarm_rate)
@@ -39,7 +39,7 @@ def unseen_scores(
     taken, left = (test[rows] for rows in np.split(order, [max(least, len(test) // 2)]))
     if mannwhitneyu(calibration, taken, alternative="greater").pvalue >= LEVEL:
         return calibration, test
-    cause = f"The training images score higher than `test`, as if {classifiers[0]} had learnt them"
+    cause = f"The training images score higher than `test`, as if {priors[0]} had learnt them"
     if not len(left):
         raise PvitError(
             f"{cause}, so they cannot set the threshold. Give more than {least} test images."

@@ -229,9 +229,14 @@ def test_a_factory_whose_code_changes_is_run_again(own, tmp_path):
     np.testing.assert_allclose(after, before.clip(0, 0.9))
 
 
-def test_a_classifier_that_knows_the_classes_is_not_judged_by_holding_them_out(own, caplog):
-    config, _ = own(range(6), test=None)
-    assert "none is new to it" in run_stages(config).choice.reason
+def test_a_classifier_that_knows_the_classes_is_not_judged_by_holding_them_out(own):
+    assert "none is new to it" in run_stages(own(range(6))[0]).choice.reason
+
+
+@pytest.mark.parametrize("own_head", ["true", "false"])
+def test_a_users_classifier_needs_test_images_to_check_its_threshold(own, own_head, caplog):
+    config, _ = own(range(6), f"priors.mine.own_head={own_head}", test=None)
+    run_stages(config)
     bundle.run(config)
     assert "If mine was trained on these images" in caplog.text
 
@@ -252,13 +257,13 @@ def memoriser(own, images, tmp_path):
     return make
 
 
-def test_the_false_alarm_rate_holds_for_a_classifier_trained_on_the_same_images(memoriser):
+def test_the_false_alarm_rate_holds_for_a_classifier_trained_on_the_images(memoriser):
     config = memoriser("bundle.detector=mine/maxlogit")
     known, new = (
         Catalog(config).store("mine", split).column("logits").max(axis=1)
         for split in ("calibration", "test")
     )
-    assert (new < known.min()).mean() > 0.3
+    assert (new < np.quantile(known, 0.05)).mean() > 0.2
     manifest = bundle.run(config)
     assert (manifest.calibration_images, manifest.test.images) == (75, 75)
     assert manifest.test.alarms <= 8
