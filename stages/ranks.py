@@ -19,17 +19,19 @@ class Ranks:
     size: int = 1
 
     def barrier(self) -> None:
-        self.on_first(lambda: None, after_all=True)
+        if self.size > 1:
+            import torch
+            import torch.distributed as dist
 
-    def on_first(self, function: Callable[[], Value], after_all: bool = False) -> Value:
+            dist.all_reduce(torch.zeros(1))  # `dist.barrier` would go through a GPU.
+
+    def on_first(self, function: Callable[[], Value]) -> Value:
         """Call `function` on the first rank alone, and give every rank its result."""
         if self.size == 1:
             return function()
         import torch
         import torch.distributed as dist
 
-        if after_all:
-            dist.all_reduce(torch.zeros(1))
         result: list[Any] = [function() if self.rank == 0 else None]
         dist.broadcast_object_list(result, device=torch.device("cpu"))
         return result[0]

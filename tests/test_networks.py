@@ -169,6 +169,7 @@ def test_a_saved_network_loads_whole_or_not_at_all(tmp_path):
     prior = torch.randn(5, 3)
     assert torch.equal(Network.load(tmp_path, "")(images, prior).logits, pvit(images, prior).logits)
     weights = tmp_path / "weights.safetensors"
+    assert weights.stat().st_mode == (tmp_path / "manifest.json").stat().st_mode
     weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
     with pytest.raises(PvitError, match=r"damaged\. Mend it"):
         Network.load(tmp_path, "Mend it.")

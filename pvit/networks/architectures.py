@@ -23,10 +23,17 @@ SHAPE_ARGUMENTS = {"num_classes", "img_size", "image_size", "aux_logits", "trans
 class NoRandomInit(TorchFunctionMode):
     """Skips drawing weights that are about to be overwritten: most of a model's loading time."""
 
+    _undrawn: Tensor | None = None
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "").endswith(("uniform_", "normal_", "erfinv_")):
-            return args[0] if args else kwargs["tensor"]
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name.endswith(("uniform_", "normal_")):
+            self._undrawn = args[0] if args else kwargs["tensor"]
+            return self._undrawn
+        # timm shapes a uniform draw into a truncated normal one with these.
+        if name in ("erfinv_", "mul_", "add_", "clamp_") and args[0] is self._undrawn:
+            return self._undrawn
+        self._undrawn = None
         return func(*args, **kwargs)
 
 

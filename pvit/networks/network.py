@@ -1,16 +1,18 @@
 """The one type behind priors, PViT and ViPER."""
 
 import hashlib
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors.torch import load_file, save
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from pvit.errors import PvitError
-from pvit.files import fingerprint
+from pvit.files import file_digest, fingerprint
 from pvit.hardware import Hardware, keep_freed_memory
 from pvit.networks.architectures import Factories, NoRandomInit, build
 from pvit.networks.folding import fold_batch_norms, light_copy
@@ -107,16 +109,15 @@ class Network(nn.Module):
             name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
             for name, tensor in self.state_dict().items()
         }
-        data = save(state)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / WEIGHTS_FILE).write_bytes(data)
-        manifest = NetworkManifest(
-            fingerprint=inputs,
-            spec=self.spec,
-            weights=hashlib.sha256(data).hexdigest(),
-            **origin,
-        )
+        try:
+            save_file(state, path := folder / WEIGHTS_FILE)
+        except SafetensorError as error:  # Such as a full disk
+            raise OSError(f"Cannot write the weights. {error}") from None
+        digest = file_digest(path)
+        manifest = NetworkManifest(fingerprint=inputs, spec=self.spec, weights=digest, **origin)
         manifest.write(folder)
+        shutil.copymode(folder / manifest.FILE, path)  # safetensors lets only the owner read it.
         return manifest
 
     @classmethod

@@ -83,6 +83,7 @@ def _timm(name: str, state: State | None, size: int | None) -> Loaded:
         arguments["num_classes"] = count
     with NoRandomInit():
         model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **arguments)
+    model.pretrained_cfg.pop("state_dict", None)  # It would stay in memory, and be copied.
     subset = infer_imagenet_subset(model)
     # Published weights with no names for their outputs match none of the user's classes.
     unnamed = [f"{name} output {number}" for number in range(model.num_classes)]
