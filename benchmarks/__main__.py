@@ -34,7 +34,7 @@ def main(
     if unknown := set(names or ()) - set(UNITS):
         raise typer.BadParameter(f"There is no benchmark {unknown.pop()!r}.")
     hardware = Hardware.choose(device)
-    print(f"On {hardware}, with {os.cpu_count()} cores; medians of {repeats}.")
+    print(f"On {hardware}, with {os.cpu_count()} cores; work in turns takes medians of {repeats}.")
     for name in names or UNITS:
         module = import_module(f"benchmarks.{name}")
         with tempfile.TemporaryDirectory() as folder:

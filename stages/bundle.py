@@ -16,7 +16,7 @@ from pvit.bundle_format import (
 from pvit.calibration import check_rate, p_values, rate_interval
 from pvit.errors import PvitError
 from pvit.files import fingerprint, replacing
-from pvit.networks.spec import WEIGHTS_FILE, NetworkManifest
+from pvit.networks.spec import WEIGHTS_FILE
 from pvit.terms import Choice
 from stages.catalog import Catalog
 from stages.config import Config
@@ -75,12 +75,8 @@ def _write(folder: Path, catalog: Catalog, choice: Choice, inputs: str) -> Bundl
     fitter, rate = Fitter(catalog), catalog.config.bundle.false_alarm_rate
     detector = fitter.combination(choice.terms)
     networks = _needed_networks(catalog, choice, detector)
-    calibration, test = unseen_scores(
-        _scores(fitter, detector, "calibration"),
-        _scores(fitter, detector, "test"),
-        [name for name in networks if _may_have_learnt(catalog.manifest(name))],
-        catalog.config,
-    )
+    scores = (_scores(fitter, detector, split) for split in ("calibration", "test"))
+    calibration, test = unseen_scores(catalog, networks, *scores)
     calibration = calibration.sort().values
     alarms = int((p_values(calibration, test) <= rate).sum())
     low, high = rate_interval(alarms, len(test))
@@ -106,11 +102,6 @@ def _write(folder: Path, catalog: Catalog, choice: Choice, inputs: str) -> Bundl
     )
     manifest.write(folder)
     return manifest
-
-
-def _may_have_learnt(network: NetworkManifest) -> bool:
-    """Whether a prior is the user's own or knows their classes, and so may know their images."""
-    return network.own_head or bool(network.files) or network.spec.library == "factory"
 
 
 def _scores(fitter: "Fitter", detector: "Combination", split: str) -> "Tensor":

@@ -8,15 +8,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from pvit.errors import PvitError
 from pvit.files import fingerprint, remove, write_text
 from pvit.manifest import StaleError
 from stages import fetch, splits
 from stages.config import Config
 from stages.packing import pack_items, settings
-from stores.shards import REMEDY, Shard, SourceManifest, Split
+from stores.shards import REMEDY, SourceManifest, Split, repeated
 from stores.sources import Location, Source, open_source
 
 log = logging.getLogger(__name__)
@@ -172,21 +170,13 @@ def _check_early(
 
 
 def _report_overlap(train: SourceManifest, test: SourceManifest, config: Config) -> None:
+    tested = test.shards(config.workspace.shards("test"))
     try:
-        known = _contents(train.shards(config.workspace.shards("train")))
-        tested = _contents(test.shards(config.workspace.shards("test")))
+        shared = int(repeated(tested, train.shards(config.workspace.shards("train"))).sum())
     except StaleError:
         return  # Packing the damaged side repairs it, and reports then.
-    known.sort()
-    nearest = known[np.searchsorted(known, tested).clip(max=len(known) - 1)]
-    if shared := int((nearest == tested).sum()):
+    if shared:
         log.warning(
             f"{shared:,} of the {test.rows:,} test images are also among the training images, "
             "byte for byte. They make the test figures look better than they are."
         )
-
-
-def _contents(shards: list[Shard]) -> np.ndarray:
-    """The first 64 bits of each image's digest."""
-    prefixes = (int(digest[:16], 16) for shard in shards for digest in shard.index().digests)
-    return np.fromiter(prefixes, np.uint64)

@@ -9,7 +9,7 @@ from pvit.files import file_digest, fingerprint
 from stages.catalog import Catalog
 
 # The code that turns stores into scores. Stores outlive an upgrade; scores are cheap to redo.
-SCORING_MODULES = ("auto", "holdout", "head", "fitting", "evaluation", "score")
+SCORING_MODULES = ("auto", "holdout", "head", "fitting", "evaluation", "score", "threshold")
 
 
 @cache

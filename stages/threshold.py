@@ -9,40 +9,69 @@ from torch import Tensor
 
 from pvit.calibration import needed
 from pvit.errors import PvitError
-from stages.config import Config
+from pvit.networks.spec import NetworkManifest
+from stages.catalog import Catalog
+from stores.shards import repeated
 
 log = logging.getLogger(__name__)
 
-# Lenient, since a needless change costs only some calibration images.
-LEVEL = 0.05
+# Lenient, since a needless change costs only some calibration images; strict before a refusal.
+CHANGE_LEVEL, REFUSAL_LEVEL = 0.05, 0.001
 
 
 def unseen_scores(
-    calibration: Tensor, test: Tensor, priors: Sequence[str], config: Config
+    catalog: Catalog, networks: Sequence[str], calibration: Tensor, test: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The scores that calibrate, and those left to count false alarms on.
+    """The scores that calibrate a bundle of `networks`, and those left to count false alarms on.
 
-    The `priors` came already trained, perhaps on the images that `calibration` is cut from,
-    and then score those higher than new ones. Where that shows, half of `test` takes its place.
+    A prior may have been trained on the images that `calibration` is cut from, and then scores
+    those higher than new ones. Where that shows, half of `test` takes its place.
     """
-    if not priors:
+    config = catalog.config
+    sources = [config.guide if name in config.trained else name for name in networks]
+    if not (prior := next((n for n in sources if _may_have_learnt(catalog.manifest(n))), None)):
         return calibration, test
-    if "test" not in config.data.id:
+    new = test[np.random.default_rng(config.seed).permutation(_new_rows(catalog))]
+    least = 2 * needed(config.bundle.false_alarm_rate)
+    advice = f"Give at least {least} images that it has not seen as data.id.test."
+    if len(new) < least:
+        if len(new) and _chance_of_lead(calibration, new) < REFUSAL_LEVEL:
+            raise PvitError(
+                f"{prior} seems to have learnt the training images, so they cannot set the "
+                f"threshold. {advice}"
+            )
         log.warning(
             "If %s was trained on these images, new ones will raise more false alarms than the "
-            "rate measured here. Give images that it has not seen as data.id.test.",
-            priors[0],
+            "rate measured here. %s",
+            prior,
+            advice,
         )
         return calibration, test
-    least = needed(config.bundle.false_alarm_rate)
-    order = np.random.default_rng(config.seed).permutation(len(test))
-    taken, left = (test[rows] for rows in np.split(order, [max(least, len(test) // 2)]))
-    if mannwhitneyu(calibration, taken, alternative="greater").pvalue >= LEVEL:
+    taken, left = new.tensor_split(2)
+    if _chance_of_lead(calibration, taken) >= CHANGE_LEVEL:
         return calibration, test
-    cause = f"The training images score higher than `test`, as if {priors[0]} had learnt them"
-    if not len(left):
-        raise PvitError(
-            f"{cause}, so they cannot set the threshold. Give more than {least} test images."
-        )
-    log.info("%s. So %d images of `test` set the threshold.", cause, len(taken))
+    log.warning(
+        "The training images score higher than `test`: %s has learnt them, or `test` is harder. "
+        "So %d images of `test` set the threshold.",
+        prior,
+        len(taken),
+    )
     return taken, left
+
+
+def _may_have_learnt(prior: NetworkManifest) -> bool:
+    """Whether a prior is the user's own or knows their classes, and so may know their images."""
+    return prior.own_head or bool(prior.files) or prior.spec.library == "factory"
+
+
+def _new_rows(catalog: Catalog) -> np.ndarray:
+    """The rows of `test` that are not among the training images, nor cut from them."""
+    cut = catalog.splits(
+        name for name, source in catalog.config.splits.items() if source == "train"
+    )
+    training = [shard for split in cut.values() for shard in split.shards]
+    return np.flatnonzero(~repeated(catalog.split("test").shards, training))
+
+
+def _chance_of_lead(first: Tensor, second: Tensor) -> float:
+    return mannwhitneyu(first, second, alternative="greater").pvalue

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from pvit.files import file_digest, fingerprint
@@ -82,6 +83,16 @@ class Shard:
         if file_digest(self.path) != self.digest:
             raise StaleError(self.path, "is damaged", REMEDY)
         self.index()
+
+
+def repeated(shards: list[Shard], among: list[Shard]) -> np.ndarray:
+    """For each image of `shards`, whether one of `among` has the same bytes."""
+
+    def contents(each: list[Shard]) -> np.ndarray:
+        prefixes = (int(digest[:16], 16) for shard in each for digest in shard.index().digests)
+        return np.fromiter(prefixes, np.uint64)
+
+    return np.isin(contents(shards), contents(among))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import nn
 
 from pvit.errors import PvitError
 from pvit.hardware import Hardware
-from pvit.networks.architectures import build
+from pvit.networks.architectures import NoRandomInit, build
 from pvit.networks.batches import run_batch
 from pvit.networks.folding import fold_batch_norms
 from pvit.networks.group import NetworkGroup
@@ -161,6 +161,14 @@ def test_a_batch_too_large_for_the_gpu_is_halved():
     room = 0
     with pytest.raises(PvitError, match="image_size"):
         run_batch(group, {STYLE: images})
+
+
+def test_only_the_draws_of_parameters_are_skipped():
+    weight, noise = nn.Parameter(torch.full((100,), 9.0)), torch.full((100,), 9.0)
+    with NoRandomInit():
+        timm.layers.trunc_normal_(weight)
+        assert (weight == 9).all() and noise.normal_().max() < 9
+        nn.init.trunc_normal_(weight, mean=5, a=4, b=6)  # It redraws until all are in range.
 
 
 def test_a_saved_network_loads_whole_or_not_at_all(tmp_path):

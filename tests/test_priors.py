@@ -245,8 +245,8 @@ def test_a_users_classifier_needs_test_images_to_check_its_threshold(own, own_he
 def memoriser(own, images, tmp_path):
     """A workspace for a classifier that has learnt every training image by heart."""
 
-    def make(*overrides):
-        config, _ = own(range(6), *overrides)
+    def make(*overrides, **options):
+        config, _ = own(range(6), *overrides, **options)
         paths = sorted(images.glob("train/*/*"))
         seen = torch.tensor(np.array([Image.open(path) for path in paths])).flatten(1) / 255
         torch.save((seen.repeat(1, 3), torch.arange(480) // 80), tmp_path / "seen.pt")
@@ -269,13 +269,20 @@ def test_the_false_alarm_rate_holds_for_a_classifier_trained_on_the_images(memor
     assert manifest.test.alarms <= 8
 
 
+def test_training_images_among_the_test_images_set_no_threshold(memoriser, images, tmp_path):
+    for split in ("train", "test"):
+        shutil.copytree(images / split, tmp_path / "all", dirs_exist_ok=True)
+    manifest = bundle.run(memoriser("bundle.detector=mine/maxlogit", test=str(tmp_path / "all")))
+    assert (manifest.calibration_images, manifest.test.images) == (75, 75)
+
+
 def test_too_few_unseen_images_for_such_a_classifier_are_refused(memoriser):
     config = memoriser(
         "bundle.detector=mine/maxlogit",
         "bundle.false_alarm_rate=0.005",
         "data.calibration_share=0.5",
     )
-    with pytest.raises(PvitError, match="Give more than 199 test images"):
+    with pytest.raises(PvitError, match="at least 398 images that it has not seen"):
         bundle.run(config)
 
 

@@ -27,12 +27,14 @@ class NoRandomInit(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name.endswith(("uniform_", "normal_")):
-            self._undrawn = args[0] if args else kwargs["tensor"]
-            return self._undrawn
+        tensor = args[0] if args else kwargs.get("tensor")
+        # Other tensors are drawn: torch's rejection sampling would never end without them.
+        if name.endswith(("uniform_", "normal_")) and isinstance(tensor, nn.Parameter):
+            self._undrawn = tensor
+            return tensor
         # timm shapes a uniform draw into a truncated normal one with these.
-        if name in ("erfinv_", "mul_", "add_", "clamp_") and args[0] is self._undrawn:
-            return self._undrawn
+        if name in ("erfinv_", "mul_", "add_", "clamp_") and tensor is self._undrawn:
+            return tensor
         self._undrawn = None
         return func(*args, **kwargs)
 

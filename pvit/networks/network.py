@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -117,7 +117,9 @@ class Network(nn.Module):
         digest = file_digest(path)
         manifest = NetworkManifest(fingerprint=inputs, spec=self.spec, weights=digest, **origin)
         manifest.write(folder)
-        shutil.copymode(folder / manifest.FILE, path)  # safetensors lets only the owner read it.
+        # safetensors lets only the owner read it. Some file systems have no modes.
+        with suppress(OSError):
+            shutil.copymode(folder / manifest.FILE, path)
         return manifest
 
     @classmethod
