@@ -70,7 +70,10 @@ def peer_scores(
     features, labels = train.features, torch.as_tensor(train.labels)
     if name == "knn":  # It searches with scikit-learn, so its rows must be in main memory.
         features, labels = features.cpu(), labels.cpu()
-    return peer.fit_features(features, labels).predict_features(queries.features)
+    peer.fit_features(features, labels)
+    # The Gaussians' loop over the classes can strand a copy of the queries at each turn.
+    rows = 1000 if name in ("mahalanobis", "rmds") else len(queries)
+    return torch.cat([peer.predict_features(batch) for batch in queries.features.split(rows)])
 
 
 def run(options: Options) -> Iterator[Comparison]:
