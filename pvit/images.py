@@ -178,8 +178,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         image = image.convert("RGB")
     if turn is not None:
         image = image.transpose(turn)
-    # Without the old orientation tag, decoding the result again changes nothing.
-    image.info = {}
+        image.info = {}  # Without the old orientation tag, decoding it again changes nothing.
     return image
 
 

@@ -31,8 +31,11 @@ def _prose(text: str) -> Markup:
 def thumbnail(image: bytes, side: int = 112) -> str:
     """A JPEG data URI of the image, shrunk if need be so that its longer side is `side`."""
     picture = decode(image, side)
-    picture.thumbnail((side, side), Image.Resampling.LANCZOS)
-    return jpeg_uri(picture)
+    scale = min(1, side / max(picture.size))
+    width, height = (max(1, round(scale * length)) for length in picture.size)
+    small = picture.resize((width, height), Image.Resampling.LANCZOS)
+    small.info = {}  # The photo's comments stay out of the page.
+    return jpeg_uri(small)
 
 
 def jpeg_uri(picture: Image.Image) -> str:

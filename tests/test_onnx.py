@@ -45,7 +45,8 @@ def compare(file, loaded, paths):
         expected = loaded.detect(paths[:count])
         assert [about["classes"][n] for n in classes] == [each.class_name for each in expected]
         assert scores.tolist() == close(scores_of(expected))
-        assert p_values.tolist() == [each.p_value for each in expected]
+        below = (loaded.calibration.numpy() <= scores[:, None]).sum(axis=1)
+        assert p_values.tolist() == ((1 + below) / (len(loaded.calibration) + 1)).tolist()
     return about
 
 
