@@ -49,6 +49,8 @@ def fit_head(train: Sample, val: Sample, classes: int) -> Head:
     centre = features.mean(dim=0)
     scale = float((features - centre).std(correction=0)) or 1.0
     rows = F.pad((features - centre) / scale, (0, 1), value=1.0)
+    # In float32 the search's path depends on the number of threads. Many classes need its speed.
+    rows = rows.double() if len(present) <= 100 else rows
     known, truth = map(torch.from_numpy, val.take(np.isin(val.labels, train.labels)))
     # A class's gradient shrinks with its share of the rows, so many classes need a finer tolerance.
     options = {"maxiter": 200, "gtol": min(1e-3, 0.1 / len(present))}
@@ -74,7 +76,7 @@ def _loss(
 
     In blocks that stay in the cache, on all cores: scikit-learn's softmax takes one.
     """
-    table = torch.from_numpy(solution).float().view(-1, rows.shape[1])
+    table = torch.from_numpy(solution).to(rows.dtype).view(-1, rows.shape[1])
     gradient = F.pad(table[:, :-1], (0, 1)) / penalty
     loss = float((gradient * table).sum()) / 2
     for block, truth in zip(rows.split(BLOCK_ROWS), labels.split(BLOCK_ROWS), strict=True):
