@@ -393,3 +393,20 @@ def test_the_search_by_groups_finds_what_sorting_finds(rows, levels):
     values = torch.randint(levels, (rows, 7), generator=torch.Generator().manual_seed(0)).float()
     found = neighbours._largest(values, 10)
     assert torch.equal(found.sort(0).values, values.sort(0).values[-10:])
+
+
+@pytest.mark.parametrize("rows", [700, 1400, 2105, 2790])
+def test_a_search_over_whole_and_partial_tiles_is_exact(rows, monkeypatch):
+    monkeypatch.setattr(neighbours, "TILE_ROWS", 700)
+    random = torch.Generator().manual_seed(0)
+    train, test = (
+        Outputs(torch.randn(count, 3, generator=random), torch.randn(count, 8, generator=random))
+        for count in (rows, 60)
+    )
+    detectors = {"nnguide": create("nnguide"), "knn": create("knn", k=30)}
+    assert not fit_all(detectors, Reference(train))
+    scores = score_all(detectors, test)
+    cosines = torch.cosine_similarity(test.features[:, None], train.features, dim=2).double()
+    guided = (cosines * train.logits.logsumexp(1)).sort().values[:, -10:].mean(1)
+    assert torch.allclose(scores["nnguide"], test.logits.logsumexp(1) * guided, atol=1e-4)
+    assert torch.allclose(scores["knn"], -(2 - 2 * cosines.sort().values[:, -30]).sqrt(), atol=1e-4)

@@ -45,12 +45,16 @@ def compare(file, loaded, paths):
         expected = loaded.detect(paths[:count])
         assert [about["classes"][n] for n in classes] == [each.class_name for each in expected]
         assert scores.tolist() == close(scores_of(expected))
+        # A score that rounds to the other side of a calibration score moves by one rank.
+        rank = 1.01 / (len(loaded.calibration) + 1)
+        assert p_values.tolist() == pytest.approx([each.p_value for each in expected], abs=rank)
         below = (loaded.calibration.numpy() <= scores[:, None]).sum(axis=1)
         assert p_values.tolist() == ((1 + below) / (len(loaded.calibration) + 1)).tolist()
     return about
 
 
-def test_pvit_with_every_detector_and_the_manuals_example(scored, tmp_path, cli):
+def test_pvit_with_every_detector_and_the_manuals_example(scored, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("pvit.detectors.neighbours.TILE_ROWS", 150)  # Two whole tiles and a part
     terms = [f"pvit/{name}" for name in DETECTORS if name not in AFTER_RELU]
     root = tmp_path / "workspace"
     config = bundled_copy(scored, root, " + ".join([*terms, "tiny/knn"]))

@@ -52,11 +52,13 @@ def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) ->
     bank = detectors[0].bank
     queries = unit(features)
     candidates: list[list[Tensor]] = [[] for _ in detectors]
+    cosines = None
     for start in range(0, len(bank), TILE_ROWS):
         tile = slice(start, start + TILE_ROWS)
-        cosines = bank[tile] @ queries.T
+        # Writing over the last tile keeps it in the cache, and asks for no new pages.
+        cosines = torch.mm(bank[tile], queries.T, out=cosines if tile.stop <= len(bank) else None)
         for detector, found in zip(detectors, candidates, strict=True):
-            found.append(_largest(detector.similarities(cosines, tile), len(detector.ranks)))
+            found.append(_shortlist(detector.similarities(cosines, tile), len(detector.ranks)))
     scores = [
         detector.confidence(wide(_largest(torch.cat(found), len(detector.ranks)).T), logits)
         for detector, found in zip(detectors, candidates, strict=True)
@@ -65,19 +67,23 @@ def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) ->
 
 
 def _largest(values: Tensor, k: int) -> Tensor:
-    """The k largest of each column, in any order.
+    """The k largest of each column, in any order."""
+    return _shortlist(values, k).topk(k, dim=0, sorted=False).values
 
-    They lie within the k groups of rows whose maxima are largest, and taking maxima is many times
+
+def _shortlist(values: Tensor, k: int) -> Tensor:
+    """A copy of a few values of each column, among which are its k largest.
+
+    Those lie within the k groups of rows whose maxima are largest, and taking maxima is many times
     quicker than `topk`.
     """
     rows = values.shape[0]
-    if rows >= 4 * GROUP * k:
-        grouped = rows - rows % GROUP
-        groups = values[:grouped].unflatten(0, (GROUP, -1))
-        best = groups.amax(0).topk(k, dim=0, sorted=False).indices
-        found = groups.gather(1, best.expand(GROUP, -1, -1)).flatten(0, 1)
-        values = torch.cat([found, values[grouped:]])
-    return values.topk(min(k, rows), dim=0, sorted=False).values
+    if rows < 4 * GROUP * k:
+        return values.topk(min(k, rows), dim=0, sorted=False).values
+    grouped = rows - rows % GROUP
+    groups = values[:grouped].unflatten(0, (GROUP, -1))
+    best = groups.amax(0).topk(k, dim=0, sorted=False).indices
+    return torch.cat([groups.gather(1, best.expand(GROUP, -1, -1)).flatten(0, 1), values[grouped:]])
 
 
 def _bank_state(bank: Bank, k: int) -> dict[str, Tensor]:
