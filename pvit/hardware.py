@@ -41,9 +41,9 @@ class Hardware:
         """Where detectors run. They need float64, which MPS lacks."""
         return torch.device("cpu") if self.device.type == "mps" else self.device
 
-    def batch_size(self, image_size: int, training: bool = False) -> int:
+    def batch_size(self, image_size: int) -> int:
         """Enough to fill a GPU, or few enough that a CPU keeps the activations in its cache."""
-        at_224 = {"cpu": 4 if training else 8, "cuda": 256}.get(self.device.type, 64)
+        at_224 = {"cpu": 8, "cuda": 256}.get(self.device.type, 64)
         return max(1, min(256, int(at_224 * (224 / image_size) ** 2)))
 
 

@@ -80,7 +80,7 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
     if ranks.size > 1:
         measure = DistributedDataParallel(objective, broadcast_buffers=False)
     # Every rank takes as many passes, since each one exchanges gradients.
-    at_once = hardware.batch_size(network.spec.preprocessing.size, training=True)
+    at_once = hardware.batch_size(network.spec.preprocessing.size)
     passes = math.ceil(size // ranks.size / at_once)
     log.info("%s: %d epochs of %d steps, on %s.", name, epochs, per_epoch, hardware)
 
