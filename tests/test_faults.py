@@ -7,6 +7,7 @@ import re
 import resource
 import shutil
 import signal
+import socket
 import subprocess
 import time
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ import pytest
 from conftest import BIN, environment, run_stages, shell
 
 from pvit.errors import PvitError
-from stages import pack, priors, score
+from stages import pack, priors, score, train
 from stages.catalog import Catalog
 
 
@@ -274,3 +275,37 @@ def test_two_ranks_lose_nothing_when_one_is_killed(new_workspace, scored, tmp_pa
     curves = [Catalog(each).manifest("pvit").curves["train"] for each in (config, scored)]
     assert len(curves[0]) == len(curves[1])
     assert score.run(config).accuracy == pytest.approx(score.run(scored).accuracy, abs=4)
+
+
+def test_two_machines_store_and_train_as_one_process_does(new_workspace, tmp_path):
+    """Two torchrun launchers on this host stand for the machines. Ranks draw their own dropout."""
+    settings = ["train.prior_dropout=0", "train.viper_weight=0", "train.learning_rate=0.0001"]
+    config = new_workspace(tmp_path / "two", *settings)
+    pack.run(config)
+    for command in ("precompute-priors", "train"):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        launcher = "torchrun --nnodes 2 --nproc-per-node 1 --rdzv-backend c10d --no-python"
+        words = f"{launcher} --rdzv-endpoint 127.0.0.1:{port} --local-addr 127.0.0.1".split()
+        machines = [start(config, *words, "pipeline", command, OMP_NUM_THREADS="1") for _ in "ab"]
+        try:
+            said = [machine.communicate(timeout=600)[0] for machine in machines]
+        finally:
+            for machine in machines:
+                machine.terminate()
+        assert [machine.returncode for machine in machines] == [0, 0], said
+        assert sorted(output.count("stored") for output in said) == [0, 6]
+
+    alone = new_workspace(tmp_path / "one", *settings)
+    run_stages(alone, "priors")
+    ours, theirs = (Catalog(each).store("tiny", "train") for each in (config, alone))
+    assert ours.column("features") == pytest.approx(theirs.column("features"), abs=1e-4)
+
+    shutil.rmtree(alone.workspace.priors)
+    shutil.copytree(config.workspace.priors, alone.workspace.priors)
+    train.run(alone)
+    ours, theirs, before = (
+        Catalog(each).store(name, "test").column("features")
+        for each, name in ((config, "pvit"), (alone, "pvit"), (alone, "tiny"))
+    )
+    assert abs(ours - theirs).max() < 0.001 * abs(before - theirs).max()
