@@ -17,6 +17,8 @@ UNITS = {
     "training": "s",
     "detectors": "s",
     "detect": "s",
+    "profile": "s",
+    "precision": "%",
     "overhead": "s",
     "commands": "s",
     "memory": "MB",
@@ -28,7 +30,7 @@ def main(
     device: str = "auto",
     scale: Annotated[float, typer.Option(help="Multiplies the number of images or rows.")] = 1.0,
     repeats: int = 3,
-    bundle: Annotated[Path, typer.Option(help="For `detect`.")] = Path("artifacts/bundle"),
+    bundle: Annotated[Path, typer.Option(help="One in its workspace.")] = Path("artifacts/bundle"),
 ) -> None:
     """Time pvit and the other side in turns, and print their medians and the ratio."""
     if unknown := set(names or ()) - set(UNITS):

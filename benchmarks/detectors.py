@@ -81,14 +81,8 @@ def run(options: Options) -> Iterator[Comparison]:
 
     The peer shares nothing between detectors, so its time for all is the sum of its times.
     """
-    train, head, queries = _generate(options.scale, options.device)
-
-    def ours(*names: str) -> None:
-        detectors = {name: create(name, **SHARED[name]) for name in names}
-        if reasons := fit_all(detectors, Reference(train, head)):
-            raise RuntimeError(f"The generated features should suit every detector: {reasons}")
-        score_all(detectors, queries)
-
+    train, head, queries = generate(options)
+    ours = partial(fit_and_score, train, head, queries)
     seconds(lambda: head(queries.features).logsumexp(1))  # Starts the device and its threads.
     total = 0.0
     for name, settings in SHARED.items():
@@ -99,8 +93,16 @@ def run(options: Options) -> Iterator[Comparison]:
     yield "all together", total, in_turns(options.repeats, partial(ours, *SHARED))[0]
 
 
-def _generate(scale: float, device: str) -> tuple[Outputs, Head, Outputs]:
-    random = torch.Generator().manual_seed(0)
+def fit_and_score(train: Outputs, head: Head, queries: Outputs, *names: str) -> None:
+    detectors = {name: create(name, **SHARED[name]) for name in names}
+    if reasons := fit_all(detectors, Reference(train, head)):
+        raise RuntimeError(f"The generated features should suit every detector: {reasons}")
+    score_all(detectors, queries)
+
+
+def generate(options: Options) -> tuple[Outputs, Head, Outputs]:
+    """The training rows, their head, and the queries."""
+    device, random = options.device, torch.Generator().manual_seed(0)
     centres = torch.randn(CLASSES, WIDTH, generator=random)
     head = Head(centres / 40, torch.randn(CLASSES, generator=random) / 10)
 
@@ -109,6 +111,6 @@ def _generate(scale: float, device: str) -> tuple[Outputs, Head, Outputs]:
         features = (centres[labels] + torch.randn(rows, WIDTH, generator=random)).relu_()
         return Outputs(head(features), features, labels=labels).to(device)
 
-    train = draw(max(round(scale * ROWS), 2 * CLASSES))
-    queries = draw(max(round(scale * QUERIES), 1))
+    train = draw(max(options.count(ROWS), 2 * CLASSES))
+    queries = draw(options.count(QUERIES))
     return train, Head(head.weight.to(device), head.bias.to(device)), queries

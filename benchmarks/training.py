@@ -1,7 +1,7 @@
 """One epoch of the `paper` PViT, against the same network trained the paper's way."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -39,6 +39,16 @@ class PlainPViT(nn.Module):
 
 
 def run(options: Options) -> Iterator[Comparison]:
+    work, theirs, ours = epochs(options)
+    live, cached, mine = in_turns(
+        options.repeats, partial(theirs, False), partial(theirs, True), ours
+    )
+    yield f"{work}: the prior run at each step", live, mine
+    yield f"{work}: given cached logits", cached, mine
+
+
+def epochs(options: Options) -> tuple[str, Callable[[bool], None], Callable[[], None]]:
+    """The size of the work; the paper's epoch, with cached logits or without; and ours."""
     device = Hardware.choose(options.device).device
     batch = 32 if device.type == "cpu" else 256
     rows = options.count(4) * batch
@@ -77,8 +87,4 @@ def run(options: Options) -> Iterator[Comparison]:
         checkpoint = Path(tempfile.mkdtemp(dir=options.folder)) / "checkpoint"
         train(Catalog(config), "pvit", Ranks(), checkpoint)
 
-    live, cached, mine = in_turns(
-        options.repeats, partial(theirs, False), partial(theirs, True), ours
-    )
-    yield f"{rows} images in batches of {batch}: the prior run at each step", live, mine
-    yield f"{rows} images in batches of {batch}: given cached logits", cached, mine
+    return f"{rows} images in batches of {batch}", theirs, ours
