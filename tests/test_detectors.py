@@ -395,7 +395,7 @@ def test_the_search_by_groups_finds_what_sorting_finds(rows, levels):
     assert torch.equal(found.sort(0).values, values.sort(0).values[-10:])
 
 
-@pytest.mark.parametrize("rows", [700, 1400, 2105, 2790])
+@pytest.mark.parametrize("rows", [700, 1400, 2105, 2790, 7000])
 def test_a_search_over_whole_and_partial_tiles_is_exact(rows, monkeypatch):
     monkeypatch.setattr(neighbours, "TILE_ROWS", 700)
     random = torch.Generator().manual_seed(0)
@@ -410,3 +410,19 @@ def test_a_search_over_whole_and_partial_tiles_is_exact(rows, monkeypatch):
     guided = (cosines * train.logits.logsumexp(1)).sort().values[:, -10:].mean(1)
     assert torch.allclose(scores["nnguide"], test.logits.logsumexp(1) * guided, atol=1e-4)
     assert torch.allclose(scores["knn"], -(2 - 2 * cosines.sort().values[:, -30]).sqrt(), atol=1e-4)
+
+
+def test_a_search_for_more_neighbours_than_a_tile_holds():
+    scores = create("knn", k=len(TRAIN)).fit(TRAIN).score(TEST)
+    farthest = cdist(normalize(TEST.features), normalize(TRAIN.features)).max(axis=1)
+    assert len(TRAIN) > 2 * neighbours.TILE_ROWS
+    assert scores.tolist() == pytest.approx(-farthest, abs=1e-4)
+
+
+def test_a_search_over_several_tiles_runs_under_autograd_and_autocast():
+    detector, features = create("knn-mean").fit(TRAIN), TEST.features.clone().requires_grad_()
+    expected = detector.score(TEST).tolist()
+    (scores := detector(TEST.logits, features)).sum().backward()
+    assert scores.tolist() == pytest.approx(expected, abs=1e-5) and features.grad.any(dim=1).all()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert detector(TEST.logits, TEST.features).tolist() == pytest.approx(expected, abs=0.02)

@@ -52,13 +52,16 @@ def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) ->
     bank = detectors[0].bank
     queries = unit(features)
     candidates: list[list[Tensor]] = [[] for _ in detectors]
-    cosines = None
+    spare = None
     for start in range(0, len(bank), TILE_ROWS):
         tile = slice(start, start + TILE_ROWS)
-        # Writing over the last tile keeps it in the cache, and asks for no new pages.
-        cosines = torch.mm(bank[tile], queries.T, out=cosines if tile.stop <= len(bank) else None)
+        cosines = torch.mm(bank[tile], queries.T, out=spare if tile.stop <= len(bank) else None)
+        # Writing over this tile asks for no new pages, but suits neither autograd nor autocast.
+        spare = None if cosines.requires_grad or cosines.dtype != bank.dtype else cosines
         for detector, found in zip(detectors, candidates, strict=True):
             found.append(_shortlist(detector.similarities(cosines, tile), len(detector.ranks)))
+            if sum(part.shape[0] for part in found) > TILE_ROWS:
+                found[:] = [_largest(torch.cat(found), len(detector.ranks))]
     scores = [
         detector.confidence(wide(_largest(torch.cat(found), len(detector.ranks)).T), logits)
         for detector, found in zip(detectors, candidates, strict=True)
@@ -68,7 +71,7 @@ def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) ->
 
 def _largest(values: Tensor, k: int) -> Tensor:
     """The k largest of each column, in any order."""
-    return _shortlist(values, k).topk(k, dim=0, sorted=False).values
+    return _shortlist(values, k).topk(min(k, values.shape[0]), dim=0, sorted=False).values
 
 
 def _shortlist(values: Tensor, k: int) -> Tensor:
