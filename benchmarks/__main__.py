@@ -1,15 +1,18 @@
 """python -m benchmarks [NAME]... [--device cuda] [--scale 50] [--repeats 3]"""
 
 import os
+import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
 from benchmarks.harness import Options
 from pipeline.tables import print_table
+from pvit.errors import PvitError
 from pvit.hardware import Hardware
 
 UNITS = {
@@ -29,13 +32,15 @@ def main(
     names: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(UNITS)}.")] = None,
     device: str = "auto",
     scale: Annotated[float, typer.Option(help="Multiplies the number of images or rows.")] = 1.0,
-    repeats: int = 3,
+    repeats: Annotated[int, typer.Option(min=1)] = 3,
     bundle: Annotated[Path, typer.Option(help="One in its workspace.")] = Path("artifacts/bundle"),
 ) -> None:
     """Time pvit and the other side in turns, and print their medians and the ratio."""
     if unknown := set(names or ()) - set(UNITS):
         raise typer.BadParameter(f"There is no benchmark {unknown.pop()!r}.")
     hardware = Hardware.choose(device)
+    if hardware.device.type == "cuda":
+        torch.cuda.set_device(hardware.device)  # Timing waits for the current device.
     print(f"On {hardware}, with {os.cpu_count()} cores; work in turns takes medians of {repeats}.")
     for name in names or UNITS:
         module = import_module(f"benchmarks.{name}")
@@ -51,4 +56,7 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    try:
+        typer.run(main)
+    except PvitError as error:
+        sys.exit(f"Error: {error}")

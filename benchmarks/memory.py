@@ -40,14 +40,15 @@ def peak(folder: Path, *command: str) -> float:
 
 
 def run(options: Options) -> Iterator[Comparison]:
+    """The network is tiny, and an image's file or its pixels take some 40 kB, so a leak shows."""
     weights = write_weights(options.folder, "test_vit", num_classes=0, img_size=32)
     counts, peaks = [options.count(2000), 10 * options.count(2000)], []
     for count in counts:
         photos, root = (
-            write_photos(options.folder / f"{count}", count, (32, 32)),
+            write_photos(options.folder / f"{count}", count, (500, 375)),
             options.folder / f"w{count}",
         )
-        settings = ["image_size=32", "train.epochs=1", "train.batch_size=64", "score.detectors=[]"]
+        settings = ["image_size=112", "train.epochs=1", "train.batch_size=64", "score.detectors=[]"]
         create(*settle(root, str(photos), priors=[f"test_vit@{weights}"], overrides=settings))
         figures = {
             name: peak(root, PIPELINE, name) for name in ("pack", "precompute-priors", "train")

@@ -18,7 +18,7 @@ MOST_ROWS = 1000
 
 
 def run(options: Options) -> Iterator[tuple[str, float, float, float]]:
-    catalog = Catalog(params.load(options.bundle.resolve().parents[1]))
+    catalog = Catalog(params.load(options.bundle.absolute().parent.parent))
     full, reduced = (_figures(options, catalog, precision) for precision in COLUMNS[:2])
     for name in full:
         yield name, full[name], reduced[name], reduced[name] - full[name]
@@ -27,7 +27,8 @@ def run(options: Options) -> Iterator[tuple[str, float, float, float]]:
 def _figures(options: Options, catalog: Catalog, precision: str) -> dict[str, float]:
     bundle, scores, figures = pvit.load(options.bundle, options.device, precision), {}, {}
     for name, split in catalog.splits(score.scored_splits(catalog.config)).items():
-        rows = range(min(split.rows, options.count(MOST_ROWS)))
+        drawn = np.random.default_rng(0).permutation(split.rows)  # `test` is sorted by class.
+        rows = np.sort(drawn[: options.count(MOST_ROWS)])
         results = bundle.detect(split.image(row)[2] for row in rows)
         scores[name] = np.array([result.score for result in results], float)
         if name == "test":

@@ -70,8 +70,10 @@ def _compare(options: Options, architecture: str, count: int) -> Iterator[Compar
 
     sizes, model = (8, 32) if hardware.device.type == "cpu" else (64, 256), peer_model()
     peer_loop(model, sizes[0], 0, sizes[0])
-    trials = [(size, workers) for size in sizes for workers in (0, os.cpu_count() or 1)]
-    rows = max(sizes[-1], count // 10)
+    cores = os.cpu_count() or 1
+    trials = [(size, workers) for size in sizes for workers in sorted({0, cores // 2, cores})]
+    # A short trial on a GPU would mostly time the workers' start.
+    rows = max(sizes[-1], count // 10) if hardware.device.type == "cpu" else count
     best = min(
         trials, key=lambda trial: seconds(partial(peer_loop, model, trial[0], trial[1], rows))
     )

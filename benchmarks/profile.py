@@ -46,7 +46,7 @@ def run(options: Options) -> Iterator[tuple[Any, ...]]:
         measure(partial(search, "nnguide"), searches),
     ]
     for row in columns[0]:
-        yield row, *(round(column[row], 2) for column in columns)
+        yield row, *(column[row] for column in columns)
 
 
 def measure(work: Callable[[], object], hardware: Hardware) -> dict[str, float]:
