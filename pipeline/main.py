@@ -183,6 +183,13 @@ def main() -> None:
         app()
     except PvitError as error:
         sys.exit(f"Error: {error}")
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # Naming the class would load torch.
+            raise
+        sys.exit(
+            "Error: The GPU ran out of memory. Free some, or use the CPU with runtime.device or "
+            "`detect --device`. Detectors need less at a lower score.bank_size."
+        )
     except OSError as error:
         sys.exit(
             f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}"

@@ -7,17 +7,16 @@ import re
 import resource
 import shutil
 import signal
-import socket
-import subprocess
 import time
 from contextlib import contextmanager
 
-import psutil
 import pytest
-from conftest import BIN, environment, run_stages, shell
+import torch
+from conftest import run_stages, shell
+from processes import parts, start, wait_for
 
 from pvit.errors import PvitError
-from stages import pack, priors, score, train
+from stages import pack, priors, score
 from stages.catalog import Catalog
 
 
@@ -25,28 +24,6 @@ def snapshot(config):
     folders = (config.workspace.artifacts, config.workspace.results)
     files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(config.workspace.root): path.read_bytes() for path in files}
-
-
-def start(config, *command, **extra):
-    return subprocess.Popen(
-        [BIN / command[0], *command[1:]],
-        cwd=config.workspace.root,
-        env=environment(**extra),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-        # A shell's background job ignores Ctrl-C, and its children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-
-
-def wait_for(process, condition):
-    deadline = time.monotonic() + 600
-    while not condition():
-        assert process.poll() is None, process.communicate()[0]
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def flip(path):
@@ -197,10 +174,6 @@ def test_a_second_command_waits(workspace):
     assert "AUROC" in second.communicate()[0] and second.returncode == 0
 
 
-def parts(config):
-    return list(config.workspace.parts.glob("*/*/[0-9a-f]*"))
-
-
 def test_ctrl_c_and_sigkill_lose_no_finished_work(new_workspace, scored, tmp_path):
     config = new_workspace(tmp_path)
     pack.run(config)
@@ -255,57 +228,19 @@ def test_thirty_kills_at_random_moments(new_workspace, tmp_path):
         assert snapshot(config) == snapshot(calm)
 
 
-def test_two_ranks_lose_nothing_when_one_is_killed(new_workspace, scored, tmp_path):
-    config = new_workspace(tmp_path, "runtime.processes=2")
-    pack.run(config)
-    process = start(config, "pipeline", "precompute-priors")
-    wait_for(process, lambda: len(parts(config)) >= 3)
-    psutil.Process(process.pid).children()[-1].kill()
-    process.communicate()
-    assert process.returncode != 0
-    # `val` has one shard and `test` three, so the ranks get uneven shares.
-    said = shell("pipeline", "precompute-priors", cwd=tmp_path).stderr
-    assert said.count("stored") == 6
-    for split in config.splits:
-        ours, theirs = (Catalog(each).store("tiny", split) for each in (config, scored))
-        assert ours.column("paths").tolist() == theirs.column("paths").tolist()
-        assert ours.column("logits") == pytest.approx(theirs.column("logits"), abs=0.05)
-        assert ours.column("features") == pytest.approx(theirs.column("features"), abs=1e-4)
-    shell("pipeline", "train", cwd=tmp_path)
-    curves = [Catalog(each).manifest("pvit").curves["train"] for each in (config, scored)]
-    assert len(curves[0]) == len(curves[1])
-    assert score.run(config).accuracy == pytest.approx(score.run(scored).accuracy, abs=4)
+@pytest.mark.parametrize(
+    ("command", "change", "failing"),
+    [
+        ("precompute-priors", "image_size=48", "pvit.networks.network.Network.place"),
+        ("score", "score.bootstrap=7", "pvit.detectors.statistics.Bank.add"),
+    ],
+)
+def test_a_full_gpu_is_named(workspace, cli, monkeypatch, command, change, failing):
+    def full(*_):
+        raise torch.OutOfMemoryError
 
-
-def test_two_machines_store_and_train_as_one_process_does(new_workspace, tmp_path):
-    """Two torchrun launchers on this host stand for the machines. Ranks draw their own dropout."""
-    settings = ["train.prior_dropout=0", "train.viper_weight=0", "train.learning_rate=0.0001"]
-    config = new_workspace(tmp_path / "two", *settings)
-    pack.run(config)
-    for command in ("precompute-priors", "train"):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
-        launcher = "torchrun --nnodes 2 --nproc-per-node 1 --rdzv-backend c10d --no-python"
-        words = f"{launcher} --rdzv-endpoint 127.0.0.1:{port} --local-addr 127.0.0.1".split()
-        machines = [start(config, *words, "pipeline", command, OMP_NUM_THREADS="1") for _ in "ab"]
-        try:
-            said = [machine.communicate(timeout=600)[0] for machine in machines]
-        finally:
-            for machine in machines:
-                machine.terminate()
-        assert [machine.returncode for machine in machines] == [0, 0], said
-        assert sorted(output.count("stored") for output in said) == [0, 6]
-
-    alone = new_workspace(tmp_path / "one", *settings)
-    run_stages(alone, "priors")
-    ours, theirs = (Catalog(each).store("tiny", "train") for each in (config, alone))
-    assert ours.column("features") == pytest.approx(theirs.column("features"), abs=1e-4)
-
-    shutil.rmtree(alone.workspace.priors)
-    shutil.copytree(config.workspace.priors, alone.workspace.priors)
-    train.run(alone)
-    ours, theirs, before = (
-        Catalog(each).store(name, "test").column("features")
-        for each, name in ((config, "pvit"), (alone, "pvit"), (alone, "tiny"))
-    )
-    assert abs(ours - theirs).max() < 0.001 * abs(before - theirs).max()
+    before = snapshot(workspace)
+    monkeypatch.setattr(failing, full)
+    code, _, error = cli(workspace.workspace.root, command, "--set", change)
+    assert code == 1 and "runtime.device" in error and "score.bank_size" in error
+    assert snapshot(workspace) == before

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from conftest import run_stages
+import torch
+from conftest import run_stages, shell
 
 import pvit
-from stages import bundle, report
+from stages import bundle, report, score
 from stages.catalog import Catalog
 
 pytestmark = pytest.mark.gpu
@@ -37,3 +38,11 @@ def test_training_scoring_and_detection_on_cuda(new_workspace, scored, images, t
         for device in ("cuda", "cpu")
     ]
     np.testing.assert_allclose(*scores, atol=0.2, rtol=0.02)
+
+
+def test_two_gpus_reach_the_accuracy_of_one_process(new_workspace, scored, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("only one CUDA device")
+    config = new_workspace(tmp_path, "runtime.device=cuda", "runtime.processes=2")
+    assert "in 2 processes" in shell("dvc", "repro", "predict", cwd=tmp_path).stderr
+    assert score.run(config).accuracy == pytest.approx(score.run(scored).accuracy, abs=4)

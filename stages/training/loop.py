@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from stages.config import Train
 from stages.progress import progress
 from stages.ranks import Ranks
 from stages.training.batches import Batches
-from stages.training.objective import Objective
+from stages.training.objective import Objective, Piece
 from stages.training.start import starting_network
 from stores.checkpoints import load_checkpoint, save_checkpoint
 
@@ -79,10 +80,10 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
     measure: nn.Module = objective
     if ranks.size > 1:
         measure = DistributedDataParallel(objective, broadcast_buffers=False)
-    # Every rank takes as many passes, since each one exchanges gradients.
     at_once = hardware.batch_size(network.spec.preprocessing.size)
     passes = math.ceil(size // ranks.size / at_once)
-    log.info("%s: %d epochs of %d steps, on %s.", name, epochs, per_epoch, hardware)
+    place = f"{hardware}, in {ranks.size} processes" if ranks.size > 1 else hardware
+    log.info("%s: %d epochs of %d steps, on %s.", name, epochs, per_epoch, place)
 
     saved_at, recent = time.monotonic(), []
     with progress(f"train {name}", total=steps * size, initial=step * size) as bar:
@@ -95,7 +96,7 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
                 random = _generator(config.seed, step, ranks.rank)
                 pieces = objective.pieces(batch, random, passes)
                 # Reading the loss at every step would make the CPU wait for the GPU.
-                recent.append(torch.stack([_backward(measure(each)) for each in pieces]).sum(dim=0))
+                recent.append(_backward(measure, list(pieces)))
                 nn.utils.clip_grad_norm_(network.parameters(), 1.0)
                 optimiser.step()
                 optimiser.zero_grad()
@@ -116,9 +117,16 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
     return network.eval(), curves
 
 
-def _backward(figures: torch.Tensor) -> torch.Tensor:
-    figures[0].backward()
-    return figures.detach()
+def _backward(measure: nn.Module, pieces: list[Piece]) -> torch.Tensor:
+    """Sum the pieces' gradients and figures. Ranks exchange gradients after the last piece only."""
+    unshared = measure.no_sync if isinstance(measure, DistributedDataParallel) else nullcontext
+    figures = []
+    for piece in pieces:
+        with nullcontext() if piece is pieces[-1] else unshared():
+            own = measure(piece)
+            own[0].backward()
+        figures.append(own.detach())
+    return torch.stack(figures).sum(dim=0)
 
 
 def _generator(*key: int) -> torch.Generator:

@@ -1,0 +1,33 @@
+"""What the tests that start and kill commands share."""
+
+import signal
+import subprocess
+import time
+
+from conftest import BIN, environment
+
+
+def start(config, *command, **extra):
+    return subprocess.Popen(
+        [BIN / command[0], *command[1:]],
+        cwd=config.workspace.root,
+        env=environment(**extra),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        # A shell's background job ignores Ctrl-C, and its children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def wait_for(process, condition):
+    deadline = time.monotonic() + 600
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def parts(config):
+    return list(config.workspace.parts.glob("*/*/[0-9a-f]*"))
