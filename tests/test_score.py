@@ -99,8 +99,14 @@ def test_a_name_is_never_a_formula_in_csv(tmp_path):
     assert rows[0]["n"] == "-1.5"
 
 
-def test_auto_reads_only_train_and_val(workspace):
-    expected = score.current(Catalog(workspace)).choice
+@pytest.fixture
+def pvit_is_accurate(monkeypatch):
+    """Whether the tiny PViT trails its prior clearly depends on the random weights' draw."""
+    monkeypatch.setattr(auto, "_clear_lead", lambda *_: False)
+
+
+def test_auto_reads_only_train_and_val(workspace, pvit_is_accurate):
+    expected = auto.choose(Catalog(workspace), Fitter(Catalog(workspace)))
     artifacts = workspace.workspace.artifacts
     for store in list(artifacts.glob("*/*/*.zarr")):
         if store.stem not in ("train", "val"):
@@ -116,6 +122,17 @@ def test_auto_reads_only_train_and_val(workspace):
     catalog = Catalog(workspace)
     assert auto.choose(catalog, Fitter(catalog)) == expected
     assert "held out" in expected.reason and expected.networks != ["tiny"]
+
+
+@pytest.mark.parametrize(("won", "lost", "kept"), [(4, 0, True), (5, 0, False), (9, 3, True)])
+def test_pvit_is_left_out_when_its_prior_is_clearly_more_accurate(
+    scored, monkeypatch, won, lost, kept
+):
+    rows = np.arange(48)
+    right = {"tiny": rows >= lost, "pvit": rows < 48 - won}
+    monkeypatch.setattr(auto, "_right", lambda _, name: right[name])
+    name, reason = auto._choose_tuned(Catalog(scored), {})
+    assert (name == "pvit", "clearly less accurate" in reason) == (kept, not kept)
 
 
 def test_auto_is_the_sum_that_it_states(scored):
@@ -167,7 +184,9 @@ def test_a_head_that_had_more_classes_is_not_specialised(scored):
 @pytest.mark.parametrize(
     ("rival", "trunk", "kept"), [(93, "test_vit", True), (97, "test_vit", False), (97, "own", True)]
 )
-def test_pvit_is_left_out_when_another_prior_outclasses_its_trunk(scored, rival, trunk, kept):
+def test_pvit_is_left_out_when_another_prior_outclasses_its_trunk(
+    scored, pvit_is_accurate, rival, trunk, kept
+):
     catalog, ranking = Catalog(scored), {(("tiny",), ("knn",)): 90, (("other",), ("knn",)): rival}
     manifest = catalog.manifest("pvit")
     spec = manifest.spec.model_copy(update={"architecture": trunk})
