@@ -37,11 +37,12 @@ CPU_ATTENTION = {
 
 def run(options: Options) -> Iterator[tuple[Any, ...]]:
     networks, searches = Hardware.choose(options.device), Hardware.choose(options.device, "float32")
+    bundle = pvit.load(options.bundle, options.device)
     photos = sorted(write_photos(options.folder / "64", 64, (500, 375)).glob("*/*"))
     search = partial(detectors.fit_and_score, *detectors.generate(options))
     columns = [
         measure(training.epochs(options)[2], networks),
-        measure(partial(pvit.load(options.bundle, options.device).detect, photos), networks),
+        measure(partial(bundle.detect, photos), networks),
         measure(partial(search, "knn"), searches),
         measure(partial(search, "nnguide"), searches),
     ]
