@@ -56,11 +56,14 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 
 def gram(rows: Tensor, panel: int = 128) -> Tensor:
-    """`rows.T @ rows`, (D, D), multiplying only the panels on and above the diagonal."""
+    """`rows.T @ rows`, (D, D), multiplying only the panels on and below the diagonal.
+
+    Tall panels multiply quicker than wide ones.
+    """
     width = rows.shape[1]
     product = rows.new_empty(width, width)
     for start in range(0, width, panel):
-        strip = rows[:, start : start + panel].T @ rows[:, start:]
-        product[start : start + panel, start:] = strip
-        product[start + panel :, start : start + panel] = strip[:, panel:].T
+        strip = rows[:, start:].T @ rows[:, start : start + panel]
+        product[start:, start : start + panel] = strip
+        product[start : start + panel, start + panel :] = strip[panel:].T
     return product

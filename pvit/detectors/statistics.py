@@ -131,7 +131,9 @@ class Reservoir:
     def _append(self, rows: Tensor) -> None:
         end = self._seen + len(rows)
         if end > len(self._kept):
-            grown = rows.new_empty(min(4 * end, self._size), *rows.shape[1:])
+            # A CPU's pages cost nothing until they are written, so ample room spares the copies.
+            room = max(4 * end, 2**18 if rows.is_cpu else 0)
+            grown = rows.new_empty(min(room, self._size), *rows.shape[1:])
             if self._seen:
                 grown[: self._seen] = self.sample()
             self._kept = grown
