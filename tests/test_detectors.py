@@ -426,3 +426,9 @@ def test_a_search_over_several_tiles_runs_under_autograd_and_autocast():
     assert scores.tolist() == pytest.approx(expected, abs=1e-5) and features.grad.any(dim=1).all()
     with torch.autocast("cpu", torch.bfloat16):
         assert detector(TEST.logits, TEST.features).tolist() == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("width", [8, 2**19])
+def test_a_small_bank_holds_little_memory(width):
+    bank = create("knn").fit(Outputs(torch.zeros(4, 2), torch.ones(4, width))).bank
+    assert bank.shape == (4, width) and bank.untyped_storage().nbytes() <= 4 * bank.nbytes

@@ -126,13 +126,15 @@ class Reservoir:
             self._replace(rows[room:])
 
     def sample(self) -> Tensor:
-        return self._kept[: self._seen]
+        """A copy where most of the room is unused, since pickling a view writes all of it."""
+        rows = self._kept[: self._seen]
+        return rows.clone() if 4 * len(rows) < len(self._kept) else rows
 
     def _append(self, rows: Tensor) -> None:
         end = self._seen + len(rows)
         if end > len(self._kept):
             # A CPU's pages cost nothing until they are written, so ample room spares the copies.
-            room = max(4 * end, 2**18 if rows.is_cpu else 0)
+            room = max(4 * end, 2**28 // rows[0].numel() if rows.is_cpu else 0)
             grown = rows.new_empty(min(room, self._size), *rows.shape[1:])
             if self._seen:
                 grown[: self._seen] = self.sample()
