@@ -396,14 +396,15 @@ def test_the_search_by_groups_finds_what_sorting_finds(rows, levels):
 
 
 @pytest.mark.parametrize("rows", [700, 1400, 2105, 2790, 7000])
-def test_a_search_over_whole_and_partial_tiles_is_exact(rows, monkeypatch):
+@pytest.mark.parametrize("names", [("nnguide", "knn"), ("knn", "nnguide")])
+def test_a_search_over_whole_and_partial_tiles_is_exact(rows, names, monkeypatch):
     monkeypatch.setattr(neighbours, "TILE_ROWS", 700)
     random = torch.Generator().manual_seed(0)
     train, test = (
         Outputs(torch.randn(count, 3, generator=random), torch.randn(count, 8, generator=random))
         for count in (rows, 60)
     )
-    detectors = {"nnguide": create("nnguide"), "knn": create("knn", k=30)}
+    detectors = {name: create(name, k=30 if name == "knn" else 10) for name in names}
     assert not fit_all(detectors, Reference(train))
     scores = score_all(detectors, test)
     cosines = torch.cosine_similarity(test.features[:, None], train.features, dim=2).double()
@@ -419,13 +420,14 @@ def test_a_search_for_more_neighbours_than_a_tile_holds():
     assert scores.tolist() == pytest.approx(-farthest, abs=1e-4)
 
 
-def test_a_search_over_several_tiles_runs_under_autograd_and_autocast():
-    detector, features = create("knn-mean").fit(TRAIN), TEST.features.clone().requires_grad_()
+@pytest.mark.parametrize("name", ["knn-mean", "nnguide"])
+def test_a_search_over_several_tiles_runs_under_autograd_and_autocast(name):
+    detector, features = create(name).fit(TRAIN), TEST.features.clone().requires_grad_()
     expected = detector.score(TEST).tolist()
     (scores := detector(TEST.logits, features)).sum().backward()
-    assert scores.tolist() == pytest.approx(expected, abs=1e-5) and features.grad.any(dim=1).all()
+    assert scores.tolist() == pytest.approx(expected, rel=1e-5) and features.grad.any(dim=1).all()
     with torch.autocast("cpu", torch.bfloat16):
-        assert detector(TEST.logits, TEST.features).tolist() == pytest.approx(expected, abs=0.02)
+        assert detector(TEST.logits, TEST.features).tolist() == pytest.approx(expected, rel=0.02)
 
 
 @pytest.mark.parametrize("width", [8, 2**19])

@@ -26,8 +26,11 @@ class Neighbours(Detector):
     bank: Tensor
     ranks: Tensor  # 1 to k. As a shape, the fitted k is saved with the state and fixed in a trace.
 
-    def similarities(self, cosines: Tensor, tile: slice) -> Tensor:
-        """What neighbours are ranked by, given the cosines (T, N) of those rows of the bank."""
+    def similarities(self, cosines: Tensor, tile: slice, out: Tensor | None) -> Tensor:
+        """What neighbours are ranked by, given the cosines (T, N) of those rows of the bank.
+
+        The result may be written to `out`.
+        """
         return cosines
 
     def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
@@ -59,7 +62,8 @@ def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) ->
         # Writing over this tile asks for no new pages, but suits neither autograd nor autocast.
         spare = None if cosines.requires_grad or cosines.dtype != bank.dtype else cosines
         for detector, found in zip(detectors, candidates, strict=True):
-            found.append(_shortlist(detector.similarities(cosines, tile), len(detector.ranks)))
+            out = spare if found is candidates[-1] else None  # Nobody reads the cosines after it.
+            found.append(_shortlist(detector.similarities(cosines, tile, out), len(detector.ranks)))
             if sum(part.shape[0] for part in found) > TILE_ROWS:
                 found[:] = [_largest(torch.cat(found), len(detector.ranks))]
     scores = [
@@ -135,8 +139,8 @@ class NeighbourGuided(Neighbours):
         bank = reference[Bank]
         return _bank_state(bank, self.k) | {"energies": bank.energies}
 
-    def similarities(self, cosines: Tensor, tile: slice) -> Tensor:
-        return cosines * self.energies[tile, None]
+    def similarities(self, cosines: Tensor, tile: slice, out: Tensor | None) -> Tensor:
+        return torch.mul(cosines, self.energies[tile, None], out=out)
 
     def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
         return energy(logits) * largest.mean(1)
