@@ -24,6 +24,14 @@ data:
   fetch: ["digits-known", "digits-unknown", "photos"]
   # The folder that the paths in image lists start from. Unset: each list's own folder.
   root: null
+  # How many levels of folders name a class. At 2, Fruit/Apple/1.jpg has the class Fruit/Apple.
+  class_depth: 1
+  # Whether near-copies are found from their pixels and kept in one split. Identical files and a
+  # list's `group` column are grouped either way.
+  find_copies: true
+  # Set this if your own classifier was not trained on the training images. They can then set the
+  # threshold, and no test images are needed.
+  new_to_priors: false
   # Share of the training images that chooses the head's penalty and the detector.
   val_share: 0.1
   # Share of the training images that sets the threshold, and serves nothing else.
@@ -50,6 +58,11 @@ priors:
     own_head: true
     # Input size in pixels. Unset: `image_size`, or else the model's own.
     size: null
+    # How an image becomes a square: `crop` its centre, `squash` it, `pad` it, or the model's `own`
+    # way. `auto` shows the whole frame, unless the model's own head is used.
+    frame: "auto"
+    # The resizing filter, such as `bilinear` or `bicubic`. Unset: the model's own.
+    interpolation: null
     # Share of the shorter side that the centre crop keeps. Unset: the model's own.
     crop: null
     # Channel means on a scale of 0 to 1. Unset: the model's own.

@@ -23,7 +23,10 @@ class StaleError(PvitError):
 
 
 class Manifest(BaseModel):
-    """Subclasses add their fields. `fingerprint` stands for all that the contents depend on."""
+    """Subclasses add their fields. `fingerprint` stands for all that the contents depend on.
+
+    A field that is added later has a default that describes the files of earlier versions.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -59,10 +62,10 @@ class Manifest(BaseModel):
             intact = False
         if not intact:
             raise StaleError(folder / cls.FILE, "is damaged", remedy)
-        if (version := body.pop("format_version", None)) != cls.VERSION:
+        if (version := body.pop("format_version", None)) not in range(1, cls.VERSION + 1):
             raise PvitError(
                 f"{folder} has format version {version}, and this release of pvit reads "
-                f"version {cls.VERSION}. Upgrade pvit."
+                f"versions up to {cls.VERSION}. Upgrade pvit."
             )
         try:
             manifest = cls.model_validate(body)

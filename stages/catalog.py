@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pvit.files import file_digest, fingerprint
 from pvit.manifest import StaleError
 from pvit.networks.spec import NetworkManifest
+from pvit.versioning import stable_dump
 from stages.config import Config
 from stages.pack import open_splits
 from stores.outputs import Store
@@ -83,9 +84,9 @@ class Catalog:
         config = self.config
         if name in config.priors:
             prior = config.priors[name]
-            return prior.model_dump(mode="json") | {"size": prior.size or config.image_size}
+            return stable_dump(prior) | {"size": prior.size or config.image_size}
         unused = {"networks", "prior"} | (PRIOR_TOKEN_SETTINGS if name == "viper" else set())
-        settings = config.train.model_dump(mode="json", exclude=unused)
+        settings = stable_dump(config.train, exclude=unused)
         return settings | {"prior": config.guide, "seed": config.seed, "size": config.image_size}
 
     def inputs(self, name: str) -> str:

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from pvit.versioning import Added
 from stores.workspace import Workspace
 
 DEFAULT_PRIOR = "timm/vit_small_patch14_dinov2.lvd142m"
@@ -33,6 +34,7 @@ Name = Annotated[str, AfterValidator(_check_name)]
 Share = Annotated[float, Field(ge=0, le=1)]
 OpenShare = Annotated[float, Field(gt=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Guidance = Literal["ce", "ed", "kl"]
 TrainedName = Literal["pvit", "viper"]
 
@@ -69,6 +71,15 @@ class Data(Section):
     """Data sets that `pipeline fetch` writes to datasets/NAME.tar, for use as paths above."""
     root: str | None = None
     """The folder that the paths in image lists start from. Unset: each list's own folder."""
+    class_depth: Count = 1
+    """How many levels of folders name a class. At 2, Fruit/Apple/1.jpg has the class
+    Fruit/Apple."""
+    find_copies: bool = True
+    """Whether near-copies are found from their pixels and kept in one split. Identical files and
+    a list's `group` column are grouped either way."""
+    new_to_priors: bool = False
+    """Set this if your own classifier was not trained on the training images. They can then set
+    the threshold, and no test images are needed."""
     val_share: OpenShare = 0.1
     """Share of the training images that chooses the head's penalty and the detector."""
     calibration_share: OpenShare = 0.1
@@ -94,6 +105,11 @@ class Prior(Section):
     """Whether the model's head is used where it covers your classes. If not, one is fitted."""
     size: Count | None = None
     """Input size in pixels. Unset: `image_size`, or else the model's own."""
+    frame: Annotated[Literal["auto", "own", "crop", "squash", "pad"], Added(was="own")] = "auto"
+    """How an image becomes a square: `crop` its centre, `squash` it, `pad` it, or the model's
+    `own` way. `auto` shows the whole frame, unless the model's own head is used."""
+    interpolation: Annotated[Interpolation | None, Added(was=None)] = None
+    """The resizing filter, such as `bilinear` or `bicubic`. Unset: the model's own."""
     crop: Annotated[float, Field(gt=0, le=1)] | None = None
     """Share of the shorter side that the centre crop keeps. Unset: the model's own."""
     mean: tuple[float, float, float] | None = None

@@ -11,7 +11,7 @@ from pathlib import Path
 from pvit.errors import PvitError
 from pvit.files import fingerprint, remove, write_text
 from pvit.manifest import StaleError
-from stages import fetch, splits
+from stages import class_names, fetch, splits
 from stages.config import Config
 from stages.packing import pack_items, settings
 from stores.shards import REMEDY, SourceManifest, Split, repeated
@@ -45,7 +45,7 @@ def open_splits(config: Config, names: Iterable[str] | None = None) -> dict[str,
     sources = dict.fromkeys(config.splits[name] for name in wanted)
     manifests = {source: _manifest(config, source) for source in sources}
     if "train" in manifests and "test" in manifests:
-        splits.check_test_classes(manifests["train"].classes, manifests["test"].classes)
+        class_names.check_test_classes(manifests["train"].classes, manifests["test"].classes)
     opened = {}
     for name in wanted:
         source = config.splits[name]
@@ -101,7 +101,7 @@ def _pack(config: Config, name: str, source: Source) -> None:
     write_text(_stamp_file(config, name), fingerprint(listing, manifest.fingerprint))
     if other:
         train, test = (manifest, other) if name == "train" else (other, manifest)
-        splits.check_test_classes(train.classes, test.classes)
+        class_names.check_test_classes(train.classes, test.classes)
         _report_overlap(train, test, config)
 
 
@@ -162,11 +162,11 @@ def _check_early(
     """Raise the errors that the names of the files already show."""
     counts = {label: count for label, count in census.items() if label is not None and count}
     if name == "train":
-        splits.check_classes(census, config.sources[name])
+        class_names.check_classes(census, config.sources[name])
         splits.plan(counts, config)
-        splits.check_test_classes(counts, other.classes if other else [])
+        class_names.check_test_classes(counts, other.classes if other else [])
     elif other:
-        splits.check_test_classes(other.classes, counts)
+        class_names.check_test_classes(other.classes, counts)
 
 
 def _report_overlap(train: SourceManifest, test: SourceManifest, config: Config) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from pvit.errors import PvitError
 from pvit.files import file_digest, fingerprint, remove, replacing
-from stages import splits
+from stages import class_names, splits
 from stages.config import Config
 from stages.intake import Row, Spool, screened, spooling
 from stages.progress import progress
@@ -49,7 +49,7 @@ def pack_items(
             counts, unreadable = _take_in(items, spool, folder, config, source, total)
             classes = sorted(name for name, count in counts.items() if name is not None and count)
             if source == "train":
-                splits.check_classes(counts, config.sources.get(source, source))
+                class_names.check_classes(counts, config.sources.get(source, source))
                 names, rows = ["train", *splits.held_out_shares(config)], _cut(spool, config)
             else:
                 names, rows = [source], ((source, row) for row in spool.in_order())
@@ -109,7 +109,7 @@ def _take_in(
     if not counts:
         raise PvitError(f"{shown} holds no images, and at least 1 is needed.")
     if classless and list(counts) == [None]:
-        splits.check_classes(counts, shown)
+        class_names.check_classes(counts, shown)
     seen = counts.total() + unreadable
     if unreadable / seen > config.data.max_unreadable or not counts.total():
         raise PvitError(

@@ -20,6 +20,7 @@ from pvit.networks.heads import take_head
 from pvit.networks.spec import WEIGHTS_FILE, NetworkManifest, NetworkSpec
 from pvit.networks.vit import ViTBody, is_plain_vit
 from pvit.outputs import Head, Outputs
+from pvit.versioning import stable_dump
 
 
 class Network(nn.Module):
@@ -100,7 +101,7 @@ class Network(nn.Module):
         digest = hashlib.sha256()
         for _, tensor in sorted(self.body.state_dict().items()):
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        spec = self.spec.model_dump(mode="json", exclude={"classes"})
+        spec = stable_dump(self.spec, exclude={"classes"})
         return fingerprint(spec, digest.hexdigest())
 
     def save(self, folder: Path, inputs: str, **origin: Any) -> NetworkManifest:

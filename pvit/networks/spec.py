@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pvit.files import file_digest, fingerprint
 from pvit.manifest import Manifest, StaleError
 from pvit.preprocessing import Preprocessing
+from pvit.versioning import stable_dump
 
 WEIGHTS_FILE = "weights.safetensors"
 
@@ -60,7 +61,7 @@ class NetworkManifest(Manifest):
     @property
     def identity(self) -> str:
         """Stands for the whole function from an image to its logits."""
-        return fingerprint(self.spec.model_dump(mode="json"), self.weights)
+        return fingerprint(stable_dump(self.spec), self.weights)
 
     def verify(self, folder: Path, remedy: str) -> None:
         path = folder / WEIGHTS_FILE

@@ -50,6 +50,8 @@ class Item:
     label: str | None
     data: bytes
     error: str | None = None
+    group: str | None = None
+    """The patient, video or lot that a list names for it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", as_text(self.path))
