@@ -13,16 +13,19 @@ stages:
     do:
       cmd: pipeline pack "${key}"
       deps:
-        - ${item}
+        - ${item}  # found by pipeline
       params:
         - seed
         - data.id
         - data.root
+        - data.class_depth
+        - data.find_copies
         - data.val_share
         - data.calibration_share
         - data.test_share
         - data.shard_size
         - data.max_unreadable
+        - bundle.false_alarm_rate
       outs:
         - artifacts/shards/${key}: {persist: true}
 
@@ -40,7 +43,7 @@ stages:
     cmd: pipeline precompute-priors
     deps:
       - artifacts/shards
-    params: [priors, image_size, train.prior, data.id, data.ood]
+    params: [priors, image_size, train.prior, data.id, data.ood, data.new_to_priors]
     outs:
       - artifacts/priors: {persist: true}
 
@@ -62,7 +65,15 @@ stages:
   score:
     cmd: pipeline score
     deps: [artifacts/priors, artifacts/networks]
-    params: [score, seed, data.near, bundle.detector, train.prior, train.networks]
+    params:
+      - score
+      - seed
+      - data.near
+      - data.new_to_priors
+      - bundle.detector
+      - bundle.false_alarm_rate
+      - train.prior
+      - train.networks
     outs:
       - artifacts/scores: {persist: true}
       - results/metrics.csv: {persist: true, cache: false}
@@ -71,7 +82,7 @@ stages:
 
   report:
     cmd: pipeline report
-    deps: [artifacts/scores, artifacts/weights]
+    deps: [artifacts/scores, artifacts/weights, results/metrics.json]
     outs:
       - results/report.html: {persist: true}
       - results/table.md: {persist: true, cache: false}
@@ -80,7 +91,7 @@ stages:
   bundle:
     cmd: pipeline bundle
     deps: [artifacts/scores/choice, artifacts/priors/for-bundle.json, artifacts/weights]
-    params: [bundle, score.bank_size]
+    params: [bundle, score.bank_size, data.new_to_priors]
     outs:
       - artifacts/bundle: {persist: true}
 

@@ -10,11 +10,11 @@ image_size: 70
 # The images: folders, archives, WebDataset shards or lists.
 data:
   # Paths of the known images. Without `test`, it is cut from `train`. Without `train`, the priors'
-  # own heads are evaluated.
+  # own heads are evaluated. Each takes a path or a list of paths; after changing a path into a
+  # list, run `pipeline pack` once, which updates dvc.yaml.
   id:
     train: "datasets/digits-known.tar"
-  # Unknown images to measure against, as NAME: PATH. A detector needs none: write {} then, and
-  # remove the braces to add one.
+  # Optional OOD test sets, as NAME: PATH. Use {} for none.
   ood:
     digits: "datasets/digits-unknown.tar"
     photos: "datasets/photos.tar"

@@ -1,8 +1,11 @@
 """Turn the arguments of `pipeline init` into settings."""
 
+import os
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from pvit.errors import PvitError
 from stages import params
@@ -14,12 +17,19 @@ LIBRARIES = ("timm", "torchvision", "transformers", "factory")
 
 
 def _located(text: str, root: Path) -> str:
-    """A path typed in the current folder, as the workspace in `root` will find it."""
-    path = Path(text).expanduser().absolute()
-    if not path.exists():
-        raise PvitError(f"{text} does not exist.")
-    path = path.parent.resolve() / path.name if path.name != ".." else path.resolve()
-    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+    """A path typed in the current folder, as the workspace in `root` will find it.
+
+    A relative path stays relative, so that a copied project reads its own files.
+    """
+    typed = Path(text).expanduser()
+    if not (text and typed.exists()):
+        raise PvitError(f"{text or 'An empty path'} does not exist.")
+    path = Path(os.path.normpath(typed.absolute()))
+    if path.resolve() != typed.resolve():  # A `..` that follows a link
+        path = typed.resolve()
+    if path.is_relative_to(root) or (not typed.is_absolute() and path.drive == root.drive):
+        path = Path(os.path.relpath(path, root))
+    return path.as_posix()
 
 
 def _source(text: str, root: Path) -> str:
@@ -30,20 +40,33 @@ def _source(text: str, root: Path) -> str:
     return _located(text, root)
 
 
-def _prior(text: str, root: Path) -> tuple[str, Settings]:
+def _sources(typed: Any, root: Path) -> Any:
+    """One path or a list of them. A list of one becomes that path."""
+    texts = typed if isinstance(typed, list) else [typed]
+    paths = list(dict.fromkeys(_source(str(text), root) for text in texts))
+    return paths[0] if len(paths) == 1 else paths
+
+
+def _model(model: str, root: Path) -> str:
+    """LIBRARY/MODEL, where the model may be the user's own file or folder."""
+    library, _, rest = model.partition("/")
+    file, _, function = rest.rpartition(":")
+    if library == "factory" and file.endswith(".py"):
+        return f"factory/{_located(file, root)}:{function}"
+    if library == "transformers" and Path(rest).is_dir():
+        return f"transformers/{_located(rest, root)}"
+    return model
+
+
+def _prior(text: str) -> tuple[str, Settings]:
     """[NAME=]LIBRARY/MODEL[@WEIGHTS]. A bare name is timm's, and OWNER/REPO is transformers'."""
     named = re.fullmatch(r"([\w.-]+)=(.+)", text)
     model, _, weights = (named[2] if named else text).partition("@")
     library, _, rest = model.partition("/")
     if library not in LIBRARIES:
         library, rest = "transformers" if "/" in model else "timm", model
-    file, _, function = rest.rpartition(":")
-    if library == "factory" and file.endswith(".py"):
-        rest = f"{_located(file, root)}:{function}"
-    elif library == "transformers" and Path(rest).is_dir():
-        rest = _located(rest, root)
-    model = f"{library}/{rest}"
-    name = re.sub(r"[^A-Za-z0-9_]+", "-", re.split(r"[/:]", rest)[-1].partition(".")[0]).strip("-_")
+    model, last = f"{library}/{rest}", re.split(r"[/:]", rest.rstrip("/"))[-1]
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", last.partition(".")[0]).strip("-_")
     name = named[1] if named else "dinov2-s" if model == DEFAULT_PRIOR else name or "prior"
     return name, {"model": model} | ({"weights": weights} if weights else {})
 
@@ -64,7 +87,10 @@ def _locate_paths(typed: Settings, root: Path) -> None:
     """Rewrite, in place, each path among the settings that the user typed."""
     data, priors = _section(typed, "data"), _section(typed, "priors")
     for sources in (_section(data, "id"), _section(data, "ood")):
-        sources |= {name: _source(str(text), root) for name, text in sources.items()}
+        sources |= {name: _sources(paths, root) for name, paths in sources.items()}
+    for prior in (_section(priors, name) for name in priors):
+        if isinstance(prior.get("model"), str):
+            prior["model"] = _model(prior["model"], root)
     files = [(_section(priors, name), key) for name in priors for key in ("weights", "classes")]
     for section, key in [(data, "root"), *files]:
         if isinstance(text := section.get(key), str) and text != "numbers":
@@ -73,8 +99,8 @@ def _locate_paths(typed: Settings, root: Path) -> None:
 
 def settle(
     root: Path,
-    train: str | None = None,
-    test: str | None = None,
+    train: str | Sequence[str] | None = None,
+    test: str | Sequence[str] | None = None,
     ood: Sequence[str] = (),
     priors: Sequence[str] = (),
     recipe: str | None = None,
@@ -84,7 +110,11 @@ def settle(
     if unnamed := [text for text in ood if "=" not in text]:
         raise PvitError(f"--ood takes NAME=PATH, not {unnamed[0]!r}.")
     settings, comment = params.read_recipe(recipe) if recipe else ({}, "")
-    known = {name: path for name, path in (("train", train), ("test", test)) if path}
+    known = {
+        name: [paths] if isinstance(paths, str) else list(paths)
+        for name, paths in (("train", train), ("test", test))
+        if paths
+    }
     unknown = _by_name([text.partition("=")[::2] for text in ood], "--ood")
     typed: Settings = {"data": {key: v for key, v in (("id", known), ("ood", unknown)) if v}}
     changes = params.parse_overrides(overrides)
@@ -102,14 +132,15 @@ def settle(
         data["near"] = [name for name in data.get("near", []) if name in unknown]
     if priors:
         settings.pop("priors", None)
-        typed["priors"] = _by_name([_prior(text, root) for text in priors], "--prior")
+        typed["priors"] = _by_name([_prior(text) for text in priors], "--prior")
     elif "priors" not in settings:
         settings["priors"] = Config().model_dump()["priors"]
     typed = params.merge(typed, changes)
     _locate_paths(typed, root)
     settings = params.merge(settings, {key: value for key, value in typed.items() if value != {}})
     config = params.validate(settings, root)
-    fetch = [name for name in DATASETS if f"datasets/{name}.tar" in config.sources.values()]
+    used = set(chain.from_iterable(config.source_paths.values()))
+    fetch = [name for name in DATASETS if f"datasets/{name}.tar" in used]
     # DVC does not notice a new order of the priors, so the first is named.
     guide = config.guide if len(config.priors) > 1 else config.train.prior
     derived = {"data": {"fetch": fetch}, "train": {"prior": guide}}

@@ -1,12 +1,15 @@
 """Write dvc.yaml, and keep in it the deps that DVC cannot derive from params.yaml.
 
-Those are a prior's own files, the images that a list names, and linked folders.
+Those are a prior's own files, the images that a list names, linked folders, and the paths of a
+source that has several.
 """
 
 import json
 import logging
+import os
 import re
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
@@ -29,8 +32,13 @@ MARKED_LINE = re.compile(f"^.*{MARK}\n", re.MULTILINE)
 def render(config: Config) -> str:
     own = [path for name in config.priors for path in prior_files(config, name).values()]
     ood = [f"ood-{name}" for name in config.data.ood]
+    known = [Path(path) for name in config.data.id for path in config.source_paths[name]]
+    # DVC cannot put a list from params.yaml among the deps, so its paths are written out.
+    has_list = any(isinstance(paths, list) for paths in config.data.id.values())
+    sources = [] if has_list else [f"${{item}}  {MARK}"]
+    images = [*(known if has_list else []), *_images(config, config.data.id)]
     return _fill(
-        id_images=_deps(config, _images(config, config.data.id)),
+        id_images=sources + _deps(config, images),
         ood_images=_deps(config, _images(config, ood)),
         prior_files=_deps(config, own),
     )
@@ -40,7 +48,9 @@ def refresh(config: Config) -> None:
     """Bring the marked deps up to date. A file that the user has edited is theirs to keep."""
     file = config.workspace.root / DVC_FILE
     # After `dvc pull` the images may be absent, and their deps must stay.
-    present = all(config.path(source).exists() for source in config.sources.values())
+    paths = map(config.path, chain.from_iterable(config.source_paths.values()))
+    datasets = {config.workspace.dataset(name) for name in config.data.fetch}
+    present = all(path.exists() or path in datasets for path in paths)
     if config.provisional or not (present and file.is_file()):
         return
     try:
@@ -50,6 +60,16 @@ def refresh(config: Config) -> None:
     if text != wanted and MARKED_LINE.sub("", text) == _fill():
         write_text(file, wanted, config.workspace.work)
         log.info("Updated the files that %s watches.", DVC_FILE)
+    elif missing := [dep for dep in _marked(wanted) if dep not in text]:
+        log.warning(
+            f"{DVC_FILE} does not watch {missing[0]}. It was edited or is from an older release: "
+            "add that dep, or run `pipeline upgrade`."
+        )
+
+
+def _marked(text: str) -> list[str]:
+    lines = MARKED_LINE.findall(text)
+    return [line.strip().removeprefix("- ").removesuffix(MARK).strip('" ') for line in lines]
 
 
 def _fill(**deps: list[str]) -> str:
@@ -60,10 +80,11 @@ def _fill(**deps: list[str]) -> str:
 
 
 def _images(config: Config, sources: Iterable[str]) -> list[Path]:
-    places = (locate(config, name) for name in sources)
+    places = (at for name in sources for at in locate(config, name))
     watched = (path for at in places if at.path.exists() for path in open_source(at).watched())
     # A dep that holds the workspace would hold its own outputs.
-    return [path for path in watched if not config.workspace.root.is_relative_to(path)]
+    root = config.workspace.root
+    return [path for path in watched if not root.is_relative_to(os.path.normpath(root / path))]
 
 
 def _deps(config: Config, paths: Iterable[Path]) -> list[str]:

@@ -1,5 +1,7 @@
 """Write a new workspace: params.yaml, dvc.yaml and DVC's own settings."""
 
+from itertools import chain
+
 from pipeline import dvc_file
 from pvit.errors import PvitError
 from stages import params
@@ -27,7 +29,7 @@ def create(config: Config, comment: str) -> None:
     for name in (params.PARAMS_FILE, dvc_file.DVC_FILE, "artifacts", "results"):
         if (root / name).exists():
             raise PvitError(f"{root / name} exists already. Choose a new folder for the workspace.")
-    for source in config.sources.values():
+    for source in chain.from_iterable(config.source_paths.values()):
         if root.is_relative_to(config.path(source).resolve()):
             raise PvitError(f"The workspace must lie outside the image folder {source}.")
     in_git = any((folder / ".git").exists() for folder in (root, *root.parents))

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PrivateAttr,
@@ -30,6 +31,15 @@ def _check_name(name: str) -> str:
     return name
 
 
+def _check_paths(value: Any) -> Any:
+    """Pydantic's own message would name only one of the two forms."""
+    paths = value if isinstance(value, list) else [value]
+    if not paths or any(path == "" or not isinstance(path, str | int | float) for path in paths):
+        raise ValueError("give a path, or a list of paths")
+    return value
+
+
+Paths = Annotated[str | list[str], BeforeValidator(_check_paths)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Share = Annotated[float, Field(ge=0, le=1)]
 OpenShare = Annotated[float, Field(gt=0, lt=1)]
@@ -59,12 +69,12 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    id: dict[Literal["train", "test"], str] = {}
+    id: dict[Literal["train", "test"], Paths] = {}
     """Paths of the known images. Without `test`, it is cut from `train`. Without `train`, the
-    priors' own heads are evaluated."""
+    priors' own heads are evaluated. Each takes a path or a list of paths; after changing a path
+    into a list, run `pipeline pack` once, which updates dvc.yaml."""
     ood: dict[Name, str] = {}
-    """Unknown images to measure against, as NAME: PATH. A detector needs none: write {} then,
-    and remove the braces to add one."""
+    """Optional OOD test sets, as NAME: PATH. Use {} for none."""
     near: list[Name] = []
     """The OOD sets that resemble the known images. The others then count as far."""
     fetch: list[Name] = []
@@ -262,10 +272,18 @@ class Config(Section):
         return self._root / text
 
     @property
+    def source_paths(self) -> dict[str, list[str]]:
+        """The paths of each source: `train`, `test` and `ood-NAME`."""
+        ood = ((f"ood-{name}", path) for name, path in self.data.ood.items())
+        return {
+            name: [paths] if isinstance(paths, str) else list(dict.fromkeys(paths))
+            for name, paths in (*self.data.id.items(), *ood)
+        }
+
+    @property
     def sources(self) -> dict[str, str]:
-        """The path of each source: `train`, `test` and `ood-NAME`."""
-        known: dict[str, str] = {name: path for name, path in self.data.id.items()}  # noqa: C416
-        return known | {f"ood-{name}": path for name, path in self.data.ood.items()}
+        """Each source's paths as one text, for messages."""
+        return {name: " + ".join(paths) for name, paths in self.source_paths.items()}
 
     @property
     def splits(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ from stages import class_names, fetch, splits
 from stages.config import Config
 from stages.packing import pack_items, settings
 from stores.shards import REMEDY, SourceManifest, Split, repeated
-from stores.sources import Location, Source, open_source
+from stores.sources import Location, Several, open_source
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def run(config: Config, sources: Sequence[str] | None = None) -> None:
     _check_names("source", names, config.sources)
     for name in names:
         _fetch_if_missing(config, name)
-    opened = {name: open_source(locate(config, name)) for name in names}
+    opened = {name: open_images(config, name) for name in names}
     for name, source in opened.items():
         _pack(config, name, source)
     if not config.provisional:
@@ -70,20 +70,27 @@ def _manifest(config: Config, name: str) -> SourceManifest:
 
 
 def _fetch_if_missing(config: Config, name: str) -> None:
-    path = config.path(config.sources[name])
-    if path.stem in fetch.DATASETS and path == config.workspace.dataset(path.stem):
-        fetch.run(config, [path.stem])
+    for path in map(config.path, config.source_paths[name]):
+        if path.stem in fetch.DATASETS and path == config.workspace.dataset(path.stem):
+            fetch.run(config, [path.stem])
 
 
-def locate(config: Config, name: str) -> Location:
-    shown, root, workspace = config.sources[name], config.data.root, config.workspace
+def locate(config: Config, name: str) -> list[Location]:
+    """Where each path of the source `name` lies."""
+    workspace, shown_root = config.workspace, config.data.root
     own = (workspace.root, workspace.artifacts, workspace.results, workspace.dataset("any").parent)
-    return Location(
-        config.path(shown), shown, None if root is None else config.path(root), root, own
-    )
+    root = None if shown_root is None else config.path(shown_root)
+    return [
+        Location(config.path(shown), shown, root, shown_root, own)
+        for shown in config.source_paths[name]
+    ]
 
 
-def _pack(config: Config, name: str, source: Source) -> None:
+def open_images(config: Config, name: str) -> Several:
+    return Several([open_source(location) for location in locate(config, name)])
+
+
+def _pack(config: Config, name: str, source: Several) -> None:
     listing = _listing(source)
     manifest = _current(config, name, listing)
     if manifest and _is_sound(manifest, config, name):
@@ -105,7 +112,7 @@ def _pack(config: Config, name: str, source: Source) -> None:
         _report_overlap(train, test, config)
 
 
-def _listing(source: Source) -> str:
+def _listing(source: Several) -> str:
     """A digest of the source's names, sizes and times, which shows a change without reading."""
     digest = hashlib.sha256()
     for path in source.files():
@@ -151,7 +158,7 @@ def _counterpart(config: Config, name: str) -> SourceManifest | None:
     if other not in config.sources or not _stamp_file(config, other).exists():
         return None
     try:
-        return _current(config, other, _listing(open_source(locate(config, other))))
+        return _current(config, other, _listing(open_images(config, other)))
     except PvitError:
         return None
 

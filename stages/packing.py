@@ -24,9 +24,12 @@ log = logging.getLogger(__name__)
 
 def settings(config: Config, source: str) -> dict[str, Any]:
     """The settings that the shards of this source depend on."""
-    path = config.sources.get(source, "")
+    paths = config.source_paths.get(source, [""])
+    path = paths[0] if len(paths) == 1 else paths
     chosen: dict[str, Any] = {"path": path, "shard_size": config.data.shard_size}
-    if path.lower().endswith(CsvList.SUFFIXES + OpenOodList.SUFFIXES):
+    if config.data.class_depth != 1 and source in config.data.id:
+        chosen["class_depth"] = config.data.class_depth
+    if any(each.lower().endswith(CsvList.SUFFIXES + OpenOodList.SUFFIXES) for each in paths):
         chosen["root"] = config.data.root
     if source == "train":
         chosen |= {"seed": config.seed, "shares": splits.held_out_shares(config)}

@@ -36,8 +36,8 @@ def test_odd_paths_and_names_survive_params_yaml(cli, tmp_path):
         == 0
     )
     config = params.load(tmp_path / "w")
-    assert config.data.id == {"train": str(odd)}
-    assert config.data.ood == dict.fromkeys(("2024", "null", "1e3", "v1.2"), str(odd))
+    assert config.data.id == {"train": f"../{odd.name}"}
+    assert config.data.ood == dict.fromkeys(("2024", "null", "1e3", "v1.2"), f"../{odd.name}")
     assert config.train.alpha == 1e-5
     assert "tëst" not in (tmp_path / "w/dvc.yaml").read_text()
 

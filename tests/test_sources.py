@@ -214,7 +214,11 @@ def test_a_csv_as_spreadsheets_save_it(listed, text):
     ("name", "text", "fault"),
     [
         ("a.csv", "x,y\n1,2\n", "no column of image paths"),
-        ("a.csv", "a.png,cat,0\nb.png,cat\n", "line 1 has more than 2 cells"),
+        ("a.csv", "a.png,cat,0\nb.png,cat\n", "line 2 has fewer cells than the first row"),
+        ("a.csv", "a.png,cat\nb.png,cat, tabby\n", "line 2 has more than 2 cells"),
+        ("a.csv", "photo,site,kind\na.png,north,cat\n", "names no column of image paths"),
+        ("a.txt", "a.png, cat, 0\n", "line 1: expected a path and an integer"),
+        ("a.txt", "scan, 0, 0\n", "line 1: expected a path and an integer"),
         ("a.csv", "path,label\n,cat\n", "line 2 has no path"),
         ("a.csv", "path,label\na.png,cat, tabby\n", "line 2 has more than 2 cells"),
         ("a.csv", 'path,label\na.png,"cat\nb.png,dog\n', "quote left open"),
@@ -236,6 +240,42 @@ def test_an_openood_list_with_spaces_ood_labels_and_a_root(listed, tmp_path):
         Item(f"{root}/é.png", None, b"2"),
         Item(f"{root}/gone.png", "0", b"", "No such file or directory"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "gap"),
+    [("a.csv", ", "), ("a.csv", ";"), ("a.tsv", "\t")]
+    + [("a.txt", gap) for gap in (", ", ",", ";", " ", "\t")],
+)
+def test_without_a_header_the_second_column_is_the_class(listed, name, gap):
+    rows = [("img/a b.png", "3", "0"), ("img/é.png", "12", "1")]
+    path = listed(name, "".join(gap.join(row) + "\n" for row in rows))
+    assert labelled(path) == [("3", b"1"), ("12", b"2")]
+
+
+@pytest.mark.parametrize(
+    "header", ["group", "Group_ID", "patient", "Patient ID", "video", "lot-no"]
+)
+def test_a_list_names_groups(listed, header):
+    cells = ["p 1", "7.0", "7", "", "NA"]
+    text = f"{header},path,label\n" + "".join(f"{cell},img/é.png,cat\n" for cell in cells)
+    groups = [item.group for item in read_source(listed("a.csv", text))]
+    assert groups == ["p 1", "7", "7", None, None]
+
+
+def test_the_column_named_group_goes_before_the_others(listed):
+    [item] = read_source(listed("a.csv", "path,video,group\nimg/é.png,v,g\n"))
+    assert (item.label, item.group) == (None, "g")
+
+
+def test_a_shard_keeps_its_groups(tmp_path):
+    notes = [{"group": "p1"}, {"group": 0}, {"group": None}, {}]
+    files = {}
+    for key, note in enumerate(notes):
+        note |= {"path": "a.png", "class_name": "cat"}
+        files |= {f"{key}.png": b"1", f"{key}.json": json.dumps(note).encode()}
+    items = read_source(write_archive(tmp_path / "0.tar", files))
+    assert [item.group for item in items] == ["p1", "0", None, None]
 
 
 def test_watched_paths_are_few(listed, tmp_path):

@@ -9,11 +9,12 @@ from stores.sources.csv_list import CsvList
 from stores.sources.folder import Folder
 from stores.sources.image_file import ImageFile
 from stores.sources.openood_list import OpenOodList
+from stores.sources.several import Several
 from stores.sources.tar_archive import TarArchive
 from stores.sources.web_shards import ShardFolder, WebShard
 from stores.sources.zip_archive import ZipArchive
 
-__all__ = ["Item", "Location", "Source", "open_source", "read_source"]
+__all__ = ["Item", "Location", "Several", "Source", "open_source", "read_source"]
 
 FORMATS: tuple[type[Source], ...] = (
     ShardFolder,

@@ -42,6 +42,12 @@ def written_label(text: str) -> str | None:
     return None if text in ("", "-1") else text
 
 
+def written_group(text: str) -> str | None:
+    """The group in a list or a shard. What tables write for a missing value means none."""
+    missing = text.strip().lower() in ("na", "n/a", "#n/a", "nan", "null", "none", "-")
+    return None if missing else written_label(text)
+
+
 @dataclass(frozen=True)
 class Item:
     """One image, undecoded. Where its bytes could not be had, `error` says why."""
@@ -57,13 +63,15 @@ class Item:
         object.__setattr__(self, "path", as_text(self.path))
         if self.label is not None:
             object.__setattr__(self, "label", class_name(self.label))
+        if self.group is not None:
+            object.__setattr__(self, "group", class_name(self.group))
 
 
-def file_item(file: Path, shown: str, label: str | None) -> Item:
+def file_item(file: Path, shown: str, label: str | None, group: str | None = None) -> Item:
     try:
-        return Item(shown, label, read_file(file))
+        return Item(shown, label, read_file(file), group=group)
     except UnreadableImage as error:
-        return Item(shown, label, b"", str(error))
+        return Item(shown, label, b"", str(error), group)
 
 
 @dataclass(frozen=True)
@@ -104,5 +112,8 @@ class Source(ABC):
         yield self.at.path
 
     def watched(self) -> list[Path]:
-        """The paths that hold images which a walk of the source's own path would not find."""
+        """The paths that hold images which a walk of the source's own path would not find.
+
+        They are relative where the user spelled the source so.
+        """
         return []

@@ -7,11 +7,17 @@ from itertools import islice
 from typing import NamedTuple
 
 from pvit.errors import PvitError
-from stores.sources.base import is_image, written_label
-from stores.sources.image_list import ImageList
+from stores.sources.base import is_image, written_group, written_label
+from stores.sources.image_list import ImageList, Row
 
 PATH_HEADERS = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img")
 LABEL_HEADERS = ("label", "class", "classname", "category", "target", "labels")
+GROUP_HEADERS = tuple(
+    f"{name}{ending}"
+    for name in ("group", "patient", "subject", "participant", "lesion", "video", "clip", "lot")
+    for ending in ("", "id", "name", "number", "no")
+)
+"""Where a list has several of these, the first here counts."""
 _LINES_BEFORE_HEADER = 20
 
 
@@ -21,13 +27,15 @@ class Layout(NamedTuple):
     delimiter: str
     path: int
     label: int | None
+    group: int | None
     width: int
+    has_header: bool
 
 
 class CsvList(ImageList):
     SUFFIXES = (".csv", ".tsv")
 
-    def rows(self) -> Iterator[tuple[str, str | None]]:
+    def rows(self) -> Iterator[Row]:
         layout = self._layout()
         lines = islice(self.lines(), layout.skipped, None)
         reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
@@ -44,13 +52,20 @@ class CsvList(ImageList):
                     f"{where} has more than {layout.width} cells. "
                     f"Put quotes round a cell that holds {layout.delimiter!r}."
                 )
-            if any("\n" in cells[column] for column in (layout.path, layout.label or 0)):
+            if not layout.has_header and layout.width > max(2, len(row)):
+                raise PvitError(
+                    f"{where} has fewer cells than the first row, so its class is unclear. "
+                    "Start the list with a header that names the columns `path` and `label`."
+                )
+            label, group = ("" if at is None else cells[at] for at in (layout.label, layout.group))
+            if "\n" in path + label + group:
                 raise PvitError(f"{where} ends a cell of several lines. Is a quote left open?")
             if _key(path) not in PATH_HEADERS:
-                yield path, None if layout.label is None else written_label(cells[layout.label])
+                yield Row(path, written_label(label), written_group(group))
 
     def _layout(self) -> Layout:
-        """Find the header row, or else a first row of the form `path` or `path,label`."""
+        """Find the header row, or else a first row of the form `path` or `path,label,...`."""
+        above: dict[str, list[str]] = {}
         for number, line in enumerate(islice(self.lines(), _LINES_BEFORE_HEADER)):
             splits = {
                 delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -61,12 +76,17 @@ class CsvList(ImageList):
                 if (path := _column(keys, PATH_HEADERS)) is not None and not any(
                     is_image(cell.strip()) for cell in cells
                 ):
-                    return Layout(
-                        number + 1, delimiter, path, _column(keys, LABEL_HEADERS), len(keys)
-                    )
+                    label, group = _column(keys, LABEL_HEADERS), _column(keys, GROUP_HEADERS)
+                    return Layout(number + 1, delimiter, path, label, group, len(keys), True)
             for delimiter, cells in splits.items():
                 if cells and is_image(cells[0].strip()):
-                    return Layout(number, delimiter, 0, 1, 2)
+                    if len(cells) > 2 and sum(map(bool, above.get(delimiter, []))) > 2:
+                        raise PvitError(
+                            f"The header of {self.at.shown} names no column of image paths. "
+                            "Call that column `path`, and the classes' column `label`."
+                        )
+                    return Layout(number, delimiter, 0, 1, None, max(2, len(cells)), False)
+            above = splits if line.strip() else above
         raise PvitError(
             f"{self.at.shown} has no column of image paths. Start it with the row `path,label`."
         )

@@ -48,8 +48,8 @@ class Folder(Source):
         return (self.at.path / entry.name for entry in self.entries())
 
     def watched(self) -> list[Path]:
-        folders = (self.at.path / entry.name for entry in self.entries() if not entry.is_item)
-        return [folder for folder in folders if folder.is_symlink()]
+        folders = (entry.name for entry in self.entries() if not entry.is_item)
+        return [Path(self.at.shown, name) for name in folders if (self.at.path / name).is_symlink()]
 
     def entries(self) -> Iterator[Entry]:
         """Folders and images in sorted order. One folder's names are in memory at a time."""

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from pvit.errors import PvitError
 from stores.sources.base import Item, Source, class_name, file_item
@@ -15,44 +15,54 @@ MAX_LINE_CHARACTERS = 100_000
 MAX_WATCHED = 32
 
 
+class Row(NamedTuple):
+    path: str
+    label: str | None
+    group: str | None = None
+
+
 class ImageList(Source):
     SUFFIXES: ClassVar[tuple[str, ...]]
 
     @abstractmethod
-    def rows(self) -> Iterator[tuple[str, str | None]]:
-        """The path, as written, and the label of each row."""
+    def rows(self) -> Iterator[Row]:
+        """Each row, with its path as written."""
 
     def matches(self) -> bool:
         return self.at.path.suffix.lower() in self.SUFFIXES
 
     def items(self) -> Iterator[Item]:
-        base = self._base
-        shown = posixpath.dirname(self.at.shown)
-        if self.at.root is not None:
-            shown = self.at.shown_root or str(self.at.root)
-        for name, label in self._listed():
-            yield file_item(base / name, posixpath.join(shown, name), label)
+        base, shown = self._base, self._shown_base
+        for row in self._listed():
+            yield file_item(base / row.path, posixpath.join(shown, row.path), row.label, row.group)
 
     def census(self) -> Counter[str | None]:
-        return Counter(label and class_name(label) for _, label in self.rows())
+        return Counter(row.label and class_name(row.label) for row in self.rows())
 
     def files(self) -> Iterator[Path]:
         yield self.at.path
         base = self._base
-        yield from (base / name for name, _ in self._listed())
+        yield from (base / row.path for row in self._listed())
 
     def watched(self) -> list[Path]:
         """The first level below the list's base; past MAX_WATCHED, the folder that holds them."""
         paths: set[Path] = set()
-        for name, _ in self._listed():
-            path = Path(name)
+        base, all_relative = self._base.absolute(), True
+        for row in self._listed():
+            path = Path(row.path)
+            all_relative &= not path.is_absolute()
             depth = next((n for n, part in enumerate(path.parts, 1) if part != ".."), 0)
-            top = path.parent if path.is_absolute() else self._base.joinpath(*path.parts[:depth])
+            top = path.parent if path.is_absolute() else base.joinpath(*path.parts[:depth])
+            top = Path(os.path.normpath(top))
             if paths.isdisjoint(top.parents):
-                paths.add(Path(os.path.normpath(top)))
+                paths.add(top)
             if len(paths) > MAX_WATCHED:
-                paths = {Path(os.path.commonpath([path.resolve() for path in paths]))}
-        return sorted(path for path in paths if paths.isdisjoint(path.parents))
+                paths = {Path(os.path.commonpath(list(paths)))}
+        tops = sorted(path for path in paths if paths.isdisjoint(path.parents))
+        if not all_relative:
+            return tops
+        spelled = (Path(self._shown_base, os.path.relpath(top, base)) for top in tops)
+        return [Path(os.path.normpath(path)) for path in spelled]
 
     def lines(self) -> Iterator[str]:
         try:
@@ -73,5 +83,11 @@ class ImageList(Source):
     def _base(self) -> Path:
         return self.at.root or self.at.path.parent
 
-    def _listed(self) -> Iterator[tuple[str, str | None]]:
-        return ((name.replace("\\", "/"), label) for name, label in self.rows())
+    @property
+    def _shown_base(self) -> str:
+        if self.at.root is None:
+            return posixpath.dirname(self.at.shown)
+        return self.at.shown_root or str(self.at.root)
+
+    def _listed(self) -> Iterator[Row]:
+        return (row._replace(path=row.path.replace("\\", "/")) for row in self.rows())

@@ -9,7 +9,7 @@ from typing import Any
 
 from pvit.errors import PvitError
 from pvit.images import MAX_FILE_BYTES
-from stores.sources.base import Item, Source, is_hidden, is_image, written_label
+from stores.sources.base import Item, Source, is_hidden, is_image, written_group, written_label
 from stores.sources.folder import Folder
 from stores.sources.tar_archive import SUFFIXES, TarArchive
 
@@ -58,19 +58,27 @@ class WebShard(Source):
 
 
 def _images(sample: dict[str, Any]) -> Iterator[Item]:
-    path, label, fault = None, None, None
+    path, label, group, fault = None, None, None, None
     try:
-        path, label = _describe(sample)
+        note = json.loads(sample["json"].data) if "json" in sample else {}
+        (path, label), group = _describe(sample, note), _group(note)
     except (ValueError, RecursionError):
         fault = "its .cls or .json member is damaged"
     for suffix, item in sample.items():
         if is_image(f".{suffix}"):
-            yield Item(path or item.path, label, b"" if fault else item.data, fault or item.error)
+            data = b"" if fault else item.data
+            yield Item(path or item.path, label, data, fault or item.error, group)
 
 
-def _describe(sample: dict[str, Any]) -> tuple[str | None, str | None]:
+def _group(note: Any) -> str | None:
+    match note:
+        case {"group": str() | int() as group}:
+            return written_group(str(group).encode().decode())
+    return None
+
+
+def _describe(sample: dict[str, Any], note: Any) -> tuple[str | None, str | None]:
     """The original path, which our own shards keep, and the class."""
-    note = json.loads(sample["json"].data) if "json" in sample else {}
     match note:
         case {"path": str(path), "class_name": str() | None as label}:
             f"{path}{label}".encode()  # JSON can spell half a surrogate pair, which is no text.
