@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from pipeline.exports import expand_exports
 from pvit.errors import PvitError
 from stages import params
 from stages.config import DEFAULT_PRIOR, Config
@@ -115,6 +116,7 @@ def settle(
         for name, paths in (("train", train), ("test", test))
         if paths
     }
+    known = expand_exports(known)
     unknown = _by_name([text.partition("=")[::2] for text in ood], "--ood")
     typed: Settings = {"data": {key: v for key, v in (("id", known), ("ood", unknown)) if v}}
     changes = params.parse_overrides(overrides)

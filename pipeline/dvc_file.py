@@ -16,11 +16,11 @@ from jinja2 import Environment, PackageLoader
 
 from pvit.errors import PvitError
 from pvit.files import write_text
+from pvit.names import as_text
 from stages.catalog import prior_files
 from stages.config import Config
 from stages.pack import locate
 from stores.sources import open_source
-from stores.sources.base import as_text
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 import torch
+from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -18,7 +19,7 @@ from pvit.combination import Combination
 from pvit.errors import PvitError
 from pvit.hardware import Hardware
 from pvit.images import UnreadableImage
-from pvit.inputs import ImageLike, OneImage, batches, is_single, path_of
+from pvit.inputs import ImageLike, Unlisted, batches, each_image, is_single, path_of
 from pvit.manifest import StaleError
 from pvit.networks.architectures import Factories
 from pvit.networks.batches import run_batch, stack
@@ -87,11 +88,15 @@ class Bundle:
 
     @overload
     def detect(  # type: ignore[overload-overlap]
-        self, images: OneImage, false_alarm_rate: float | None = None
+        self, images: bytes | Image.Image, false_alarm_rate: float | None = None
     ) -> Detection: ...
 
     @overload
-    def detect(self, images: np.ndarray | Tensor, false_alarm_rate: float | None = None) -> Any: ...
+    def detect(
+        self,
+        images: str | os.PathLike[str] | np.ndarray | Tensor,
+        false_alarm_rate: float | None = None,
+    ) -> Any: ...
 
     @overload
     def detect(
@@ -104,7 +109,8 @@ class Bundle:
         """One result for one image, or a list for many, in their order.
 
         An image is a path, a file's bytes, a PIL image, or a uint8 array or tensor of shape (H, W),
-        (H, W, C) or (C, H, W), in RGB order. Many are an iterable, or an array of four dimensions.
+        (H, W, C) or (C, H, W), in RGB order. Many are an iterable, an array of four dimensions or
+        of paths, or the path of a folder, whose images come in sorted order.
         """
         results = list(self.stream(images, false_alarm_rate))
         return results[0] if is_single(images) else results
@@ -119,7 +125,7 @@ class Bundle:
         rate = self.rate(false_alarm_rate)
         if batch_size is not None and batch_size < 1:
             raise PvitError(f"The batch size must be at least 1, not {batch_size}.")
-        loaded = self._load([images] if is_single(images) else images, batch_size)
+        loaded = self._load(each_image(images), batch_size)
         return (result for batch in loaded for result in self._judge(batch, rate))
 
     def outputs(self, images: Sequence[Prepared]) -> dict[str, Outputs]:
@@ -130,7 +136,7 @@ class Bundle:
     def _load(
         self, images: Any, batch_size: int | None
     ) -> Iterator[list[Detection | tuple[str | None, Prepared]]]:
-        """Threads decode whole batches ahead; for a lone batch, its images; for one image, none."""
+        """Decode in threads: per batch if there are several, else per image."""
         size = batch_size or self.batch_size
         count = len(images) if isinstance(images, Sequence | np.ndarray | Tensor) else None
         if count is None or count > size:
@@ -140,6 +146,8 @@ class Bundle:
 
     def _prepare(self, image: Any) -> Detection | tuple[str | None, Prepared]:
         """The image's path and pixels, or its result if it gives none."""
+        if isinstance(image, Unlisted):
+            return Detection(image.path, "error", error=image.cause)
         try:
             return path_of(image), prepare(image, self.group.preprocessings)
         except UnreadableImage as error:

@@ -10,23 +10,12 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from pvit.errors import PvitError
+from pvit.formats import DICOM, FORMATS, format_of, is_dicom, refusal
 
 MAX_PIXELS = 200_000_000
 MAX_FILE_BYTES = 512 * 2**20
 TOO_LARGE = f"larger than the limit of {MAX_FILE_BYTES // 2**20} MiB"
 BACKGROUND = (255, 255, 255)
-
-FORMATS = {
-    "JPEG": "jpg",
-    "PNG": "png",
-    "WEBP": "webp",
-    "BMP": "bmp",
-    "TIFF": "tif",
-    "GIF": "gif",
-    "PPM": "ppm",
-    "AVIF": "avif",
-}
-"""Pillow's name of each format that is read, and its usual suffix."""
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -65,18 +54,21 @@ def decode(
     except UnreadableImage:
         raise
     except Exception as error:  # Pillow's parsers raise a dozen kinds for a damaged file.
-        raise UnreadableImage(f"cannot be decoded: {str(error) or type(error).__name__}") from error
+        cause = str(error).strip() or type(error).__name__
+        raise UnreadableImage(f"cannot be decoded: {cause}") from error
     raise UnreadableImage(
         f"expected a path, bytes, a PIL image or a uint8 array, not {type(image).__name__}"
     )
 
 
 def read_file(path: Path) -> bytes:
-    """The bytes of a regular file within the size limit. A pipe or a device is never opened."""
+    """The bytes of an image file within the size limit. A pipe or a device is never opened."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise UnreadableImage("not a regular file")
+            raise UnreadableImage("a folder" if path.is_dir() else "not a regular file")
+        if cause := refusal(path.name):
+            raise UnreadableImage(cause)
         if status.st_size > MAX_FILE_BYTES:
             raise UnreadableImage(TOO_LARGE)
         return path.read_bytes()
@@ -90,28 +82,35 @@ def image_format(data: bytes) -> str:
     """The key of FORMATS that the first bytes show, whatever the file is called."""
     if not data:
         raise UnreadableImage("empty file")
-    if data[4:12] in (b"ftypheic", b"ftypheix"):
-        raise UnreadableImage("HEIC is not read; convert it to JPEG")
-    for name in FORMATS:
-        if name not in Image.OPEN:
-            Image.init()
-        accepts = Image.OPEN[name][1] if name in Image.OPEN else None
-        if accepts and accepts(data[:16]) is True:
-            return name
+    if name := format_of(data):
+        return name
+    if is_dicom(data):
+        raise UnreadableImage(DICOM)
     raise UnreadableImage(f"not an image in a known format ({', '.join(FORMATS)})")
 
 
 def _from_bytes(data: bytes, side: int | None) -> Image.Image:
     if len(data) > MAX_FILE_BYTES:
         raise UnreadableImage(TOO_LARGE)
-    # Image.open would apply Pillow's process-wide pixel limit in place of ours.
     name = image_format(data)
+    if name == "HEIC":
+        return _from_heic(data)
+    # Image.open would apply Pillow's process-wide pixel limit in place of ours.
     image = Image.OPEN[name][0](io.BytesIO(data), "")
     _check_size(*image.size)
     if side:
         image.draft(None, (side, side))
     image.load()
     return _to_rgb(image)
+
+
+def _from_heic(data: bytes) -> Image.Image:
+    """The main image, which libheif turns upright. No opener is added to the caller's Pillow."""
+    import pi_heif
+
+    file = pi_heif.open_heif(io.BytesIO(data))
+    _check_size(*file.size)
+    return _to_rgb(file.to_pillow())
 
 
 def _from_pillow(image: Image.Image, side: int | None) -> Image.Image:

@@ -1,14 +1,17 @@
-"""What a caller may hand to a bundle: one image or many, and arrays in either channel order."""
+"""What a caller may hand to a bundle: one image, many, or a folder; arrays in any channel order."""
 
 import io
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from pvit.errors import PvitError
+from pvit.folders import walk
 from pvit.prefetch import batched
 
 OneImage: TypeAlias = str | os.PathLike[str] | bytes | Image.Image
@@ -19,12 +22,51 @@ CHANNELS = (1, 3, 4)
 BATCH_BYTES = 32 * 2**20
 
 
+class Unlisted(NamedTuple):
+    """A subfolder that could not be opened. It gets one `error` result."""
+
+    path: str
+    cause: str
+
+
 def is_single(images: Any) -> bool:
-    """An array of four dimensions is a batch, and so is any other collection of images."""
+    """Many images are a folder, an array of four dimensions or of paths, or any collection."""
+    if _is_folder(images):
+        return False
+    if _holds_objects(images):
+        return images.ndim == 0
     if isinstance(images, np.ndarray | Tensor):
         return images.ndim != 4
     whole = isinstance(images, str | bytes | bytearray | memoryview | io.IOBase)
     return whole or not isinstance(images, Iterable)
+
+
+def each_image(images: Any) -> Any:
+    """An iterable of single images."""
+    if _is_folder(images):
+        return _in_folder(os.fspath(images))
+    if _holds_objects(images):
+        return images.ravel().tolist()
+    if hasattr(images, "columns"):  # Iterating over a data frame gives its columns' names.
+        raise PvitError("Give the column of a table that holds the images, not the whole table.")
+    return [images] if is_single(images) else images
+
+
+def _is_folder(images: Any) -> bool:
+    # Path would take empty text for the current folder.
+    return isinstance(images, str | os.PathLike) and os.path.isdir(images)  # noqa: PTH112
+
+
+def _holds_objects(images: Any) -> bool:
+    """Whether it is an array of text or of Python objects, and so not of pixels."""
+    return isinstance(images, np.ndarray) and images.dtype.kind in "USTO"
+
+
+def _in_folder(folder: str) -> Iterator[str | Unlisted]:
+    for entry in walk(Path(folder), folder):
+        if entry.kind == "image":
+            path = os.path.join(folder, entry.name)  # noqa: PTH118 - Keeps the caller's spelling.
+            yield Unlisted(path, entry.error) if entry.error else path
 
 
 def path_of(image: Any) -> str | None:

@@ -1,36 +1,54 @@
 """Checks on the classes of the training and test images."""
 
+import json
 from collections.abc import Collection, Iterable, Mapping
 
 from pvit.errors import PvitError
+from pvit.names import check_spellings
+from stores.sources import Source
 
 
 def check_classes(counts: Mapping[str | None, int], shown: str) -> None:
-    """Refuse training images without labels, with an empty class, or with one class."""
+    """Refuse training images without labels, or with an empty, misspelt or single class."""
     classes = {name: count for name, count in counts.items() if name is not None}
     if not classes:
         raise PvitError(
             f"The training images in {shown} have no classes, and at least 2 are needed. Put each "
             "class in a subfolder, or give a list with a `label` column."
         )
+    check_spellings(classes, shown)
     if empty := [name for name, count in classes.items() if not count]:
         raise PvitError(
-            f"{shown} has no readable image in the class {_some(empty)}. Each class needs at "
+            f"{shown} has no readable image in the class {listed(empty)}. Each class needs at "
             "least 1: add images, or remove the class."
         )
     if len(classes) == 1:
-        raise PvitError(f"{shown} has only the class {_some(classes)}, and at least 2 are needed.")
+        raise PvitError(f"{shown} has only the class {listed(classes)}, and at least 2 are needed.")
 
 
 def check_test_classes(train: Collection[str], test: Collection[str]) -> None:
     if unknown := set(test) - set(train):
+        check_spellings([*train, *test], "the training and test images")
         raise PvitError(
-            f"The test images have the class {_some(unknown)}, which the training images lack. "
+            f"The test images have the class {listed(unknown)}, which the training images lack. "
             "Add it to them, or move it to an OOD set."
         )
 
 
-def _some(names: Iterable[str]) -> str:
+def check_not_an_export(source: Source) -> None:
+    """Refuse training images whose top folders are splits, such as `train` and `test`."""
+    if (paths := source.split_paths()) is None:
+        return
+    is_folder = source.at.path.is_dir()
+    setting = {name: each[0] if len(each) == 1 else each for name, each in paths.items()}
+    raise PvitError(
+        f"{source.at.shown} holds splits, not classes. {'Set' if is_folder else 'Unpack it, set'} "
+        f"data.id in params.yaml to {json.dumps(setting, ensure_ascii=False)}, and run "
+        "`pipeline pack`."
+    )
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
     ordered = sorted(names)
-    more = f" and {len(ordered) - 5} more" if len(ordered) > 5 else ""
-    return ", ".join(map(repr, ordered[:5])) + more
+    more = f" and {len(ordered) - most:,} more" if len(ordered) > most else ""
+    return ", ".join(map(repr, ordered[:most])) + more

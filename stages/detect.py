@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from pvit.calibration import excess_p_value
 from pvit.errors import PvitError
-from stores.sources import Item, read_source
-from stores.sources.base import as_text
+from pvit.names import as_text
+from stores.sources import Item, Location, PassedOver, open_source
 
 if TYPE_CHECKING:
     from pvit.bundle import Bundle, Detection
@@ -28,6 +28,7 @@ class Tally:
     verdicts: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
     """For each source that was empty, or broke off before its end, why."""
+    passed_over: PassedOver = field(default_factory=PassedOver)
 
     def summary(self) -> list[str]:
         known, unknown, errors = (self.verdicts[each] for each in ("known", "unknown", "error"))
@@ -36,6 +37,8 @@ class Tally:
             f"{total:,} image{'s' * (total != 1)}: {known:,} known, {unknown:,} unknown, "
             f"{errors:,} with an error."
         )
+        if self.passed_over.count:
+            counts += f" Passed over {self.passed_over}."
         if not unknown:
             return [counts]
         chance = excess_p_value(unknown, judged, self.rate, self.calibration_images)
@@ -64,7 +67,7 @@ def run(
 
     def images() -> Iterator[bytes]:
         for path in paths:
-            for item in _items(path, tally.faults):
+            for item in _items(path, tally):
                 waiting.append(item)
                 yield item.data
 
@@ -74,11 +77,11 @@ def run(
         yield replace(result, path=item.path, error=item.error or result.error), item.data
 
 
-def _items(path: str, faults: list[str]) -> Iterator[Item]:
+def _items(path: str, tally: Tally) -> Iterator[Item]:
     """A source that breaks off ends in an item with the cause, and the other sources go on."""
-    empty = True
+    empty, faults = True, tally.faults
     try:
-        for item in read_source(Path(path), path):
+        for item in open_source(Location(Path(path), path, passed_over=tally.passed_over)).items():
             empty = False
             yield item
     except PvitError as error:

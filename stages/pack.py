@@ -15,9 +15,11 @@ from stages import class_names, fetch, splits
 from stages.config import Config
 from stages.packing import pack_items, settings
 from stores.shards import REMEDY, SourceManifest, Split, repeated
-from stores.sources import Location, Several, open_source
+from stores.sources import Location, PassedOver, Several, open_source
 
 log = logging.getLogger(__name__)
+
+CLASSES_SHOWN = 30
 
 
 def run(config: Config, sources: Sequence[str] | None = None) -> None:
@@ -76,12 +78,13 @@ def _fetch_if_missing(config: Config, name: str) -> None:
 
 
 def locate(config: Config, name: str) -> list[Location]:
-    """Where each path of the source `name` lies."""
+    """Where each path of the source `name` lies. They share one count of passed-over files."""
     workspace, shown_root = config.workspace, config.data.root
     own = (workspace.root, workspace.artifacts, workspace.results, workspace.dataset("any").parent)
     root = None if shown_root is None else config.path(shown_root)
+    depth, passed_over = config.data.class_depth if name in config.data.id else 1, PassedOver()
     return [
-        Location(config.path(shown), shown, root, shown_root, own)
+        Location(config.path(shown), shown, root, shown_root, own, depth, passed_over)
         for shown in config.source_paths[name]
     ]
 
@@ -100,11 +103,17 @@ def _pack(config: Config, name: str, source: Several) -> None:
         log.info(f"{name}: the shards are current.")
         return
     other = _counterpart(config, name)
+    for part in source.parts if name == "train" else ():
+        class_names.check_not_an_export(part)
     census = source.census()
     if census:
         _check_early(census, other, config, name)
     pack_items(source.items(), config, name, census.total() if census else None)
     manifest = _manifest(config, name)
+    if name == "train" or (manifest.classes and not config.has_train):
+        log.info(f"{name}: the classes are {class_names.listed(manifest.classes, CLASSES_SHOWN)}.")
+    if (passed_over := source.parts[0].at.passed_over).count:
+        log.info(f"{name}: passed over {passed_over}.")
     write_text(_stamp_file(config, name), fingerprint(listing, manifest.fingerprint))
     if other:
         train, test = (manifest, other) if name == "train" else (other, manifest)

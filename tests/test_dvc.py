@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 from conftest import shell
+from ruamel.yaml import YAML
 
 from pipeline import dvc_file
+from stages import params
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -96,6 +98,34 @@ def test_dvc_sees_linked_folders_and_weights_named_later(
     (train / "d0").unlink()
     shell("pipeline", "pack", cwd=root)
     assert "d0" not in (root / "dvc.yaml").read_text()
+
+
+def test_dvc_sees_each_of_several_relative_paths(new_workspace, images, tmp_path, monkeypatch):
+    old, new = tmp_path / "old", tmp_path / "new"
+    shutil.copytree(images / "train", old / "a")
+    shutil.copytree(images / "test", old / "b ${x}")
+    monkeypatch.chdir(old)
+    new_workspace(old / "w", train=["a", "b ${x}"], test=None, ood=[])
+    assert "630 images" in shell("dvc", "repro", "pack", cwd=old / "w").stderr
+    assert str(old / "a") not in (old / "w/dvc.lock").read_text()
+    old.rename(new)
+    for name in ("a", "b ${x}"):
+        min((new / name / "d0").iterdir()).unlink()
+    status = json.loads(shell("dvc", "status", "--json", "pack", cwd=new / "w").stdout)
+    changed = {str(new / "a"): "modified", str(new / "b ${x}"): "modified"}
+    assert status == {"pack@train": [{"changed deps": changed}]}
+
+
+def test_dvc_yaml_follows_a_path_that_becomes_a_list(new_workspace, images, tmp_path, caplog):
+    new_workspace(tmp_path, test=None, ood=[])
+    file, paths = tmp_path / "dvc.yaml", [str(images / "train"), str(images / "test")]
+    single = file.read_text()
+    config = params.validate({"data": {"id": {"train": paths}}}, tmp_path)
+    dvc_file.refresh(config)
+    assert YAML(typ="safe").load(file)["stages"]["pack"]["do"]["deps"] == sorted(paths)
+    file.write_text(f"{single}# Mine\n")
+    dvc_file.refresh(config)
+    assert f"does not watch {images / 'test'}" in caplog.text
 
 
 def test_a_link_that_dvc_cannot_name_is_passed_over(new_workspace, images, tmp_path, caplog):

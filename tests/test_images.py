@@ -4,6 +4,7 @@ import struct
 import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from pvit.images import MAX_FILE_BYTES, UnreadableImage, decode
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 GREY = PIXELS[..., 0]
 WHITE = [255, 255, 255]
+# 96 x 64, red on the left and blue on the right, to be turned clockwise. pi-heif cannot encode.
+HEIC = (Path(__file__).parent / "data" / "turned.heic").read_bytes()
 
 
 def encoded(image, kind="PNG", **options):
@@ -54,7 +57,7 @@ def read(request, tmp_path):
     return read
 
 
-@pytest.mark.parametrize("kind", ["PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF"])
+@pytest.mark.parametrize("kind", ["PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "JPEG2000", "TGA"])
 def test_lossless_formats_keep_their_pixels(read, kind):
     assert np.array_equal(read(encoded(PIXELS, kind, lossless=True)), PIXELS)
 
@@ -122,6 +125,15 @@ def test_a_jpeg_is_turned_once_and_the_callers_image_stays_as_it_was():
     assert np.array_equal(plain, PIXELS)
 
 
+def test_a_heic_photo_is_upright_and_within_the_pixel_limit(monkeypatch):
+    image = decode(HEIC)
+    assert image.size == (64, 96)
+    assert np.allclose(np.asarray(image)[[5, 90], 5], [[255, 0, 0], [0, 0, 255]], atol=3)
+    monkeypatch.setattr("pvit.images.MAX_PIXELS", 100)
+    with pytest.raises(UnreadableImage, match="past the limit"):
+        decode(HEIC)
+
+
 def test_damaged_exif_does_not_lose_the_image():
     assert np.array_equal(decode(encoded(PIXELS, exif=b"Exif\0\0no TIFF header")), PIXELS)
 
@@ -145,12 +157,28 @@ def test_reduced_decoding_keeps_the_shorter_side():
         (b"", "empty"),
         (b"<html>404</html>", "not an image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0", "HEIC"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0", "cannot be decoded"),
+        (HEIC[:-20], "cannot be decoded"),
+        (encoded(PIXELS, "JPEG2000")[:-40], "cannot be decoded"),
+        (encoded(PIXELS, "TGA")[:60], "truncated"),
+        (bytes(128) + b"DICM", "DICOM"),
         (encoded(PIXELS)[:100], "truncated"),
         (encoded(PIXELS, "JPEG")[:-20], "truncated"),
         (encoded(PIXELS, "JPEG")[:30], "cannot be decoded"),
     ],
-    ids=["empty", "html", "eps", "heic", "cut png", "cut jpeg", "cut header"],
+    ids=[
+        "empty",
+        "html",
+        "eps",
+        "heic",
+        "cut heic",
+        "cut jp2",
+        "cut tga",
+        "dicom",
+        "cut png",
+        "cut jpeg",
+        "cut header",
+    ],
 )
 def test_a_bad_file_names_its_fault(data, cause):
     with pytest.raises(UnreadableImage, match=cause):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pvit.errors import PvitError
-from stores.sources.base import Item, Location, Source
+from stores.sources.base import Item, Location, PassedOver, Source
 from stores.sources.csv_list import CsvList
 from stores.sources.folder import Folder
 from stores.sources.image_file import ImageFile
@@ -14,7 +14,7 @@ from stores.sources.tar_archive import TarArchive
 from stores.sources.web_shards import ShardFolder, WebShard
 from stores.sources.zip_archive import ZipArchive
 
-__all__ = ["Item", "Location", "Several", "Source", "open_source", "read_source"]
+__all__ = ["Item", "Location", "PassedOver", "Several", "Source", "open_source", "read_source"]
 
 FORMATS: tuple[type[Source], ...] = (
     ShardFolder,

@@ -8,13 +8,13 @@ from functools import cached_property
 from itertools import takewhile
 
 from pvit.errors import PvitError
+from pvit.formats import has_image_suffix, lacks_suffix, refusal, starts_like_image
 from pvit.images import MAX_FILE_BYTES, TOO_LARGE, UnreadableImage
-from stores.sources.base import Item, Source, class_name, is_hidden, is_image
+from pvit.names import Parts, count_classes, folder_class, is_hidden
+from stores.sources.base import Item, Source
 
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 2**30
-
-Parts = tuple[str, ...]
 
 
 def split_name(name: str) -> Parts:
@@ -34,16 +34,29 @@ class Member:
         return "/".join(self.parts)
 
     @property
+    def has_image_suffix(self) -> bool:
+        return not self.is_folder and has_image_suffix(self.parts[-1])
+
+    @property
     def is_image(self) -> bool:
-        return not self.is_folder and is_image(self.parts[-1])
+        """May read the member."""
+        if self.has_image_suffix:
+            return True
+        unclear = not self.is_folder and lacks_suffix(self.parts[-1])
+        return unclear and starts_like_image(self._content[0])
 
     def item(self, shown: str, label: str | None) -> Item:
-        if self.size > MAX_FILE_BYTES:
-            return Item(shown, label, b"", TOO_LARGE)
+        return Item(shown, label, *self._content)
+
+    @cached_property
+    def _content(self) -> tuple[bytes, str | None]:
+        """The bytes, or why there are none. A second read would rewind a compressed tar."""
+        if cause := TOO_LARGE if self.size > MAX_FILE_BYTES else refusal(self.parts[-1]):
+            return b"", cause
         try:
-            return Item(shown, label, self.read())
+            return self.read(), None
         except UnreadableImage as error:
-            return Item(shown, label, b"", str(error))
+            return b"", str(error)
 
 
 class Archive(Source):
@@ -69,16 +82,26 @@ class Archive(Source):
     def items(self) -> Iterator[Item]:
         wrapper = self._wrapper
         for member in self.visible():
+            shown = self.at.inside(member.name)
             if member.is_image:
-                yield member.item(self.at.inside(member.name), _label(member.parts[:-1], wrapper))
+                label = folder_class(member.parts[len(wrapper) : -1], self.at.depth)
+                yield member.item(shown, label)
+            elif not member.is_folder:
+                self.at.passed_over.add(shown)
 
     def census(self) -> Counter[str | None]:
-        counts: Counter[str | None] = Counter()
+        return count_classes(self._unwrapped(), self.at.depth)
+
+    def top_folders(self) -> list[str]:
+        return sorted({folder[0] for folder in self._unwrapped() if folder})
+
+    def _unwrapped(self) -> dict[Parts, int]:
         wrapper = self._wrapper
-        for folder, images in self._folders.items():
-            if (label := _label(folder, wrapper)) is not None or images:
-                counts[label] += images
-        return counts
+        return {
+            folder[len(wrapper) :]: images
+            for folder, images in self._folders.items()
+            if folder[: len(wrapper)] == wrapper
+        }
 
     @cached_property
     def _folders(self) -> Counter[Parts]:
@@ -93,8 +116,3 @@ class Archive(Source):
         """The top folders that hold every image, and so are no classes."""
         levels = zip(*(folder for folder, images in self._folders.items() if images), strict=False)
         return tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
-
-
-def _label(folder: Parts, wrapper: Parts) -> str | None:
-    depth = len(wrapper)
-    return class_name(folder[depth]) if len(folder) > depth and folder[:depth] == wrapper else None

@@ -1,37 +1,13 @@
-"""What all source formats share: the item, the contract, and which names count as images."""
+"""What all source formats share: the item, the location and the contract."""
 
-import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pvit.images import UnreadableImage, read_file
-
-_READ = "jpg jpeg jpe jfif png webp bmp tif tiff gif ppm pgm pbm pnm avif"
-# Photos that cannot be decoded are taken too, so that they are reported and not passed over.
-IMAGE_SUFFIXES = tuple(f".{suffix}" for suffix in [*_READ.split(), "heic", "heif"])
-_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
-
-
-def is_hidden(name: str) -> bool:
-    """Whether one part of a path is something that a system or a tool left there."""
-    return (name.startswith(".") and name != "..") or name in _SYSTEM_FOLDERS
-
-
-def as_text(name: str) -> str:
-    r"""A file name that JSON and Zarr can hold: bytes that are not UTF-8 become \xNN."""
-    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
-
-
-def class_name(name: str) -> str:
-    """One spelling of a class, since macOS and Linux store accents differently."""
-    return unicodedata.normalize("NFC", as_text(name))
+from pvit.names import as_text, class_name, export_splits
 
 
 def written_label(text: str) -> str | None:
@@ -74,6 +50,26 @@ def file_item(file: Path, shown: str, label: str | None, group: str | None = Non
         return Item(shown, label, b"", str(error), group)
 
 
+@dataclass
+class PassedOver:
+    """The files that reading left out because they are not images. Hidden files do not count."""
+
+    count: int = 0
+    examples: dict[str, str] = field(default_factory=dict)
+    """The first file of each of the first few suffixes."""
+
+    def add(self, shown: str) -> None:
+        self.count += 1
+        if len(self.examples) < 3:
+            self.examples.setdefault(Path(shown).suffix.lower(), as_text(shown))
+
+    def __str__(self) -> str:
+        files = "1 file that is no image:"
+        if self.count != 1:
+            files = f"{self.count:,} files that are not images, such as"
+        return f"{files} {', '.join(map(repr, self.examples.values()))}"
+
+
 @dataclass(frozen=True)
 class Location:
     path: Path
@@ -84,6 +80,10 @@ class Location:
     shown_root: str | None = None
     skip: tuple[Path, ...] = ()
     """Folders that are never entered."""
+    depth: int = 1
+    """How many levels of folders name a class."""
+    passed_over: PassedOver = field(default_factory=PassedOver)
+    """Counts along while the items are read."""
 
     def inside(self, name: str) -> str:
         return f"{self.shown.rstrip('/')}/{name}"
@@ -106,6 +106,20 @@ class Source(ABC):
     def census(self) -> Counter[str | None] | None:
         """Images by label, 0 for an empty class folder; None if only reading them would tell."""
         return None
+
+    def top_folders(self) -> list[str]:
+        """The first level of folders, where folders name the classes."""
+        return []
+
+    def split_paths(self) -> dict[str, list[str]] | None:
+        """If the top folders are splits, the paths for `train` and `test`.
+
+        For an archive they start at FOLDER, which stands for its unpacked copy.
+        """
+        if (splits := export_splits(self.top_folders())) is None:
+            return None
+        top = self.at.shown.rstrip("/") if self.at.path.is_dir() else "FOLDER"
+        return {name: [f"{top}/{folder}" for folder in each] for name, each in splits.items()}
 
     def files(self) -> Iterator[Path]:
         """The files and folders whose change is a change of the source."""

@@ -7,7 +7,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from pvit.errors import PvitError
-from stores.sources.base import is_image, written_group, written_label
+from pvit.formats import has_image_suffix
+from stores.sources.base import written_group, written_label
 from stores.sources.image_list import ImageList, Row
 
 PATH_HEADERS = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img")
@@ -74,12 +75,12 @@ class CsvList(ImageList):
             for delimiter, cells in splits.items():
                 keys = [_key(cell) for cell in cells]
                 if (path := _column(keys, PATH_HEADERS)) is not None and not any(
-                    is_image(cell.strip()) for cell in cells
+                    has_image_suffix(cell.strip()) for cell in cells
                 ):
                     label, group = _column(keys, LABEL_HEADERS), _column(keys, GROUP_HEADERS)
                     return Layout(number + 1, delimiter, path, label, group, len(keys), True)
             for delimiter, cells in splits.items():
-                if cells and is_image(cells[0].strip()):
+                if cells and has_image_suffix(cells[0].strip()):
                     if len(cells) > 2 and sum(map(bool, above.get(delimiter, []))) > 2:
                         raise PvitError(
                             f"The header of {self.at.shown} names no column of image paths. "

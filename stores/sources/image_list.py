@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from pvit.errors import PvitError
-from stores.sources.base import Item, Source, class_name, file_item
+from pvit.names import class_name
+from stores.sources.base import Item, Source, file_item
 
 MAX_LINE_CHARACTERS = 100_000
 MAX_WATCHED = 32

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from pvit.errors import PvitError
-from stores.sources.base import is_image, written_label
+from pvit.formats import has_image_suffix
+from stores.sources.base import written_label
 from stores.sources.image_list import ImageList, Row
 
 _INTEGER = r"-?[0-9]+(?:\.0)?"
@@ -29,11 +30,11 @@ class OpenOodList(ImageList):
 
 def _row(line: str) -> Row | None:
     """A path may hold spaces and commas, so it ends with the line's last image suffix."""
-    if is_image(line):
+    if has_image_suffix(line):
         return Row(line, None)
     for gap in reversed(list(re.finditer(_SEPARATOR, line))):
         path, rest = line[: gap.start()], line[gap.end() :]
-        if is_image(path):
+        if has_image_suffix(path):
             found = _LABEL_AND_MORE.fullmatch(rest)
             return Row(path, written_label(found[1])) if found else None
     *start, label = line.rsplit(maxsplit=1)

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from pvit.errors import PvitError
+from pvit.formats import has_image_suffix
 from pvit.images import MAX_FILE_BYTES
-from stores.sources.base import Item, Source, is_hidden, is_image, written_group, written_label
+from pvit.names import is_hidden
+from stores.sources.base import Item, Source, written_group, written_label
 from stores.sources.folder import Folder
 from stores.sources.tar_archive import SUFFIXES, TarArchive
 
@@ -28,7 +30,7 @@ class WebShard(Source):
             *folders, name = member.parts
             key = "/".join([*folders, name.partition(".")[0]])
             noted = f"{key}.cls" in first or (not folders and f"{key}.json" in first)
-            if member.is_image and noted:
+            if member.has_image_suffix and noted:
                 return True
         return False
 
@@ -42,7 +44,7 @@ class WebShard(Source):
             nonlocal held
             for member in TarArchive(self.at).visible():
                 is_note = member.name.lower().endswith((".cls", ".json"))
-                if member.is_image or (is_note and member.size <= MAX_NOTE_BYTES):
+                if member.has_image_suffix or (is_note and member.size <= MAX_NOTE_BYTES):
                     item = member.item(self.at.inside(member.name), None)
                     held += len(item.data)
                     if held > 2 * MAX_FILE_BYTES:
@@ -65,7 +67,7 @@ def _images(sample: dict[str, Any]) -> Iterator[Item]:
     except (ValueError, RecursionError):
         fault = "its .cls or .json member is damaged"
     for suffix, item in sample.items():
-        if is_image(f".{suffix}"):
+        if has_image_suffix(f".{suffix}"):
             data = b"" if fault else item.data
             yield Item(path or item.path, label, data, fault or item.error, group)
 
@@ -95,10 +97,16 @@ class ShardFolder(Source):
         """A folder that holds tar files and no image."""
         if not (self.at.path.is_dir() and any(self._tars())):
             return False
-        return not any(entry.is_item for entry in Folder(self.at).entries())
+        return not any(entry.kind == "image" for entry in Folder(self.at).entries())
 
     def items(self) -> Iterator[Item]:
-        for path in self.files():
+        tars = list(self.files())
+        names = {path.name for path in tars}
+        for entry in Folder(self.at).entries():
+            is_index = entry.name.endswith((".json", ".jsonl"))
+            if entry.kind == "other" and entry.name not in names and not is_index:
+                self.at.passed_over.add(self.at.inside(entry.name))
+        for path in tars:
             location = replace(self.at, path=path, shown=self.at.inside(path.name))
             shard = WebShard(location)
             yield from (shard if shard.matches() else TarArchive(location)).items()
