@@ -50,7 +50,7 @@ def has_image_suffix(name: str) -> bool:
 
 def lacks_suffix(name: str) -> bool:
     """True for `scan`, `scan.2024-01` or `a.jpg_large`, where only the bytes can tell."""
-    return not re.fullmatch(r"[a-z][a-z0-9]{0,3}|.*~", _suffix(name))
+    return name.upper() != "README" and not re.fullmatch(r"[a-z][a-z0-9]{0,3}|.*~", _suffix(name))
 
 
 def refusal(name: str) -> str | None:

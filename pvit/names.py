@@ -74,7 +74,7 @@ def _plain(name: str) -> str:
     Signs and digits stay, as in C++, A- and 1.0. So does the case of a lone letter.
     """
     name = unicodedata.normalize("NFKC", name)
-    visible = "".join(each for each in name if unicodedata.category(each) != "Cf")
+    visible = "".join(each for each in name if each.isprintable() or each.isspace())
     trimmed = " ".join(visible.split()).rstrip(".,;: ") or name
     spaced = re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])", " ", trimmed)
     return spaced if len(spaced) == 1 else spaced.casefold()

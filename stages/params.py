@@ -95,7 +95,7 @@ def validate(settings: Settings, root: Path) -> Config:
         error = invalid.errors()[0]
         key = ".".join(str(part) for part in error["loc"] if part != "[key]")
         cause = error["msg"].removeprefix("Value error, ")
-        if error["type"] == "dict_type" and error["input"] is None:
+        if error["type"] in ("dict_type", "model_type") and error["input"] is None:
             cause = "it is empty. Write {} for none."
         raise PvitError(f"Bad setting{f' {key}' if key else ''}: {cause}") from None
 

@@ -107,11 +107,13 @@ def test_params_yaml_as_editors_save_it(tmp_path):
         ("seed: 1\nseed: 2", "line 2"),
         ("seed: 1\n\ttrain: 2", "line 2"),
         ("- 1", "key: value"),
+        ("bundle:", "bundle: it is empty"),
+        ("data: {id: {train: []}}", "data.id.train: give a path, or a list"),
         ("seed: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("#" * 2**21, "1 MiB"),
         ("a: &a [*a, *a]", "limit of 200,000"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_bad_params_yaml_is_explained(tmp_path, text, message):
     (tmp_path / "params.yaml").write_text(text)

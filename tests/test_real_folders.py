@@ -142,6 +142,7 @@ def test_one_path_at_depth_one_keeps_the_settings_of_older_shards(tmp_path):
         ("forest", "for\u200best"),
         ("sea lion", "Sea_Lion"),
         ("Fruit/Kiwi", "fruit./Kiwi"),
+        ("forest", "forest\0"),
         ("OK", "ok"),
     ],
 )
