@@ -87,7 +87,7 @@ class Bundle:
         return rate
 
     @overload
-    def detect(  # type: ignore[overload-overlap]
+    def detect(
         self, images: bytes | Image.Image, false_alarm_rate: float | None = None
     ) -> Detection: ...
 
