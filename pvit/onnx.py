@@ -17,7 +17,7 @@ from pvit.bundle import Bundle, load, void_unless_finite
 from pvit.calibration import p_values
 from pvit.errors import PvitError
 from pvit.files import replacing
-from pvit.networks.architectures import Factories
+from pvit.networks.factories import Factories
 
 OUTPUTS = ["class", "score", "p_value"]
 # Protocol Buffers end at 2 GiB. The rest is room for the graph.
@@ -74,7 +74,7 @@ def export(
     metadata = {
         "classes": bundle.classes,
         "preprocessing": {
-            name: each.model_dump(exclude={"mean", "std"})
+            name: each.model_dump(exclude={"mean", "std", "bgr"})
             for name, each in zip(names, wanted, strict=True)
         },
         "false_alarm_rate": bundle.manifest.false_alarm_rate,

@@ -1,17 +1,23 @@
 """From a decoded image to the uint8 pixels that a network takes."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 
 from pvit.images import decode
+from pvit.versioning import Added
 
 # JPEGs are decoded at a reduced size, but never below this. Being the same for nearly all
 # networks, it lets them share one decoding.
 MIN_DECODED_SIDE = 448
+PADDING = (128, 128, 128)
+
+Frame = Literal["own", "crop", "squash", "pad"]
+# How a network that we fit or train sees all of an image. Chosen by `benchmarks.framing`.
+WHOLE_FRAME: Frame = "squash"
 
 
 class Preprocessing(BaseModel):
@@ -23,9 +29,32 @@ class Preprocessing(BaseModel):
     resize: int = Field(ge=1)
     squash: bool = False
     """Whether both sides become `resize`, and not only the shorter one."""
+    pad: Annotated[bool, Added(was=False)] = False
+    """Whether the longer side becomes `size`, with grey on both sides of the shorter one."""
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
+    bgr: Annotated[bool, Added(was=False)] = False
+    """Whether the network reverses the channels after normalising. Its input is RGB either way."""
+
+    def __str__(self) -> str:
+        how = "padded" if self.pad else "squashed" if self.squash else "shorter side resized"
+        crop = (
+            ""
+            if self.resize == self.size and (self.pad or self.squash)
+            else (f", centre crop of {self.size} px")
+        )
+        mean, std = ([round(value, 4) for value in each] for each in (self.mean, self.std))
+        return f"{how} to {self.resize} px{crop}, {self.interpolation}, mean {mean}, std {std}"
+
+    def framed(self, frame: Frame) -> Self:
+        """The same with another way to make an image square. `squash` and `pad` crop nothing."""
+        if frame == "own":
+            return self
+        resize = self.resize if frame == "crop" else self.size
+        return self.model_copy(
+            update={"resize": resize, "squash": frame == "squash", "pad": frame == "pad"}
+        )
 
     @property
     def decoded_side(self) -> int:
@@ -33,13 +62,19 @@ class Preprocessing(BaseModel):
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """(size, size, 3) uint8. Only the crop is resized, so a thin strip costs no memory."""
+        method = Image.Resampling[self.interpolation.upper()]
+        if self.pad:
+            width, height = (max(1, round(self.size * n / max(image.size))) for n in image.size)
+            square = Image.new("RGB", (self.size, self.size), PADDING)
+            corner = (self.size - width) // 2, (self.size - height) // 2
+            square.paste(image.resize((width, height), method), corner)
+            return np.asarray(square)
         spans = []
         for side in image.size:
             resized = self.resize if self.squash else int(self.resize * side / min(image.size))
             start = round((resized - self.size) / 2)
             spans.append((start * side / resized, (start + self.size) * side / resized))
         (left, right), (top, bottom) = spans
-        method = Image.Resampling[self.interpolation.upper()]
         return np.asarray(image.resize((self.size, self.size), method, (left, top, right, bottom)))
 
 

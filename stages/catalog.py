@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pvit.files import file_digest, fingerprint
 from pvit.manifest import StaleError
+from pvit.networks.source import Source
 from pvit.networks.spec import NetworkManifest
+from pvit.preprocessing import WHOLE_FRAME, Frame
 from pvit.versioning import stable_dump
 from stages.config import Config
 from stages.pack import open_splits
@@ -14,27 +16,32 @@ from stores.outputs import Store
 from stores.shards import Split
 
 if TYPE_CHECKING:
-    from pvit.networks.architectures import Factories
+    from pvit.networks.factories import Factories
     from pvit.networks.network import Network
 
 PRIOR_TOKEN_SETTINGS = {"prior_token", "alpha", "prior_dropout"}
 
 
-def prior_model(config: Config, name: str) -> str:
+def prior_source(config: Config, name: str) -> Source:
     """The prior's LIBRARY/NAME, with a local file or folder in it made absolute."""
-    library, _, rest = config.priors[name].model.partition("/")
-    local = _local_model(config, name)
-    if local is None:
-        return f"{library}/{rest}"
-    function = f":{rest.rpartition(':')[2]}" if library == "factory" else ""
-    return f"{library}/{local}{function}"
+    source = Source.parse(config.priors[name].model)
+    return source._replace(name=str(source.local(config.path) or source.name))
 
 
-def _local_model(config: Config, name: str) -> Path | None:
-    library, _, rest = config.priors[name].model.partition("/")
-    if library == "factory" and (file := rest.rpartition(":")[0]).endswith(".py"):
-        return config.path(file)
-    return config.path(rest) if library == "transformers" and config.path(rest).is_dir() else None
+def prior_model(config: Config, name: str) -> str:
+    return str(prior_source(config, name))
+
+
+def prior_frame(config: Config, name: str) -> Frame | Literal["auto"]:
+    """The prior's `frame`. A `crop` that is set asks for the model's own way of cropping."""
+    prior = config.priors[name]
+    return "own" if prior.frame == "auto" and prior.crop is not None else prior.frame
+
+
+def fitted_frame(config: Config, name: str) -> Frame:
+    """The frame of this prior if its head is fitted, and of the networks trained beside it."""
+    frame = prior_frame(config, name)
+    return WHOLE_FRAME if frame == "auto" else frame
 
 
 def prior_files(config: Config, name: str) -> dict[str, Path]:
@@ -43,7 +50,7 @@ def prior_files(config: Config, name: str) -> dict[str, Path]:
     files = {"weights": config.path(prior.weights)} if prior.weights else {}
     if isinstance(prior.classes, str) and prior.classes != "numbers":
         files["classes"] = config.path(prior.classes)
-    if local := _local_model(config, name):
+    if local := Source.parse(prior.model).local(config.path):
         inside = sorted(local.glob("*.*")) if local.is_dir() else [local]
         files |= {f"model/{path.name}": path for path in inside if not path.is_dir()}
     return files
@@ -83,10 +90,12 @@ class Catalog:
         """The settings that decide a network's weights."""
         config = self.config
         if name in config.priors:
-            prior = config.priors[name]
+            prior = config.priors[name].model_copy(update={"frame": prior_frame(config, name)})
             return stable_dump(prior) | {"size": prior.size or config.image_size}
         unused = {"networks", "prior"} | (PRIOR_TOKEN_SETTINGS if name == "viper" else set())
         settings = stable_dump(config.train, exclude=unused)
+        if (frame := fitted_frame(config, config.guide)) != "own":
+            settings["frame"] = frame
         return settings | {"prior": config.guide, "seed": config.seed, "size": config.image_size}
 
     def inputs(self, name: str) -> str:
@@ -121,11 +130,11 @@ class Catalog:
         return True
 
     def factories(self, name: str) -> "Factories":
-        from pvit.networks.priors import import_factory
+        from pvit.networks.factories import import_factory
 
         if self.manifest(name).spec.library != "factory":
             return {}
-        return dict([import_factory(prior_model(self.config, name).removeprefix("factory/"))])
+        return dict([import_factory(prior_source(self.config, name).model)])
 
     def network(self, name: str) -> "Network":
         from pvit.networks.network import Network

@@ -1,5 +1,6 @@
 """Decide whether a prior's own head serves the user's classes, and check that it works."""
 
+import json
 import logging
 
 import numpy as np
@@ -9,7 +10,6 @@ from scipy.special import bdtrc
 
 from pvit.errors import PvitError
 from pvit.networks.network import Network
-from pvit.outputs import Head
 from stages.config import Config
 from stages.head import Sample
 
@@ -34,14 +34,14 @@ def _stated_classes(config: Config, name: str, count: int) -> list[str] | None:
     return stated
 
 
-def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str]) -> bool:
-    """Name the head's classes, and say whether they cover `wanted`. A head must be fitted if not.
+def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str]) -> list[str]:
+    """The names of all the head's classes if they cover `wanted`. If not, a head must be fitted.
 
     With training images the head is cut down to their classes: the others count as unknown.
     """
     count = len(network.spec.classes)
     if not config.priors[name].own_head and config.has_train:
-        return False
+        return []
     stated = _stated_classes(config, name, count)
     own = stated or network.spec.classes
     if count and not any(own):  # The user's own weights, most likely trained through ImageFolder
@@ -57,34 +57,43 @@ def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str
                 f"is fitted, or name its classes in priors.{name}.classes."
             )
         log.info("%s has no head for these %d classes, so one is fitted.", name, len(wanted))
-        return False
+        return []
     kept = wanted if config.has_train else own
     position = {label: row for row, label in enumerate(own)}
     network.set_head(network.head.take([position[label] for label in kept]), kept)
     log.info("%s keeps its own head, for %d of its %d classes.", name, len(kept), count)
-    return True
+    return own
 
 
-def check_accuracy(name: str, head: Head, sample: Sample) -> None:
-    """Refuse a head that does no better than guessing, or far better with its classes reordered."""
+def check_accuracy(name: str, network: Network, own: list[str], sample: Sample) -> None:
+    """Refuse a head that does far better with its classes reordered, or no better than guessing.
+
+    `own` names the outputs of the whole head, before it was cut down.
+    """
     if not (rows := len(sample.labels)):
         return
-    classes = len(head.weight)
-    predicted = head(torch.from_numpy(sample.features)).argmax(dim=1).numpy()
+    kept = network.spec.classes
+    classes = len(kept)
+    predicted = network.head(torch.from_numpy(sample.features)).argmax(dim=1).numpy()
     right = int((predicted == sample.labels).sum())
-    advice = f"Check priors.{name}: the order of `classes`, and `size`, `crop`, `mean` and `std`."
+    if rows >= 5 * classes:
+        confusion = np.zeros((classes, classes), int)
+        np.add.at(confusion, (predicted, sample.labels), 1)
+        outputs, labels = linear_sum_assignment(confusion, maximize=True)
+        best = int(confusion[outputs, labels].sum())
+        if best - right > 3 * np.sqrt(rows - right) and best - right > 0.5 * (rows - right):
+            renamed = {kept[output]: kept[n] for output, n in zip(outputs, labels, strict=True)}
+            order = [renamed.get(label, label) for label in own]
+            counting = order == [str(number) for number in range(len(order))]
+            raise PvitError(
+                f"The prior {name} gets {right} of {rows} known images right, but {best} with "
+                f"its classes in another order. If that is the model's, set priors.{name}.classes "
+                f"to {'numbers' if counting else json.dumps(order, ensure_ascii=False)}"
+            )
     by_guessing = bdtrc(right - 1, rows, 1 / classes)
     if by_guessing > 0.01 and right < 0.9 * rows:
         raise PvitError(
             f"The prior {name} gets {right} of {rows} known images right, which is near chance "
-            f"for {classes} classes. {advice}"
+            f"for {classes} classes. Check priors.{name}: the order of `classes`, and `size`, "
+            "`frame`, `crop`, `interpolation`, `mean` and `std`."
         )
-    if rows >= 5 * classes:
-        confusion = np.zeros((classes, classes), int)
-        np.add.at(confusion, (sample.labels, predicted), 1)
-        best = int(confusion[linear_sum_assignment(confusion, maximize=True)].sum())
-        if best - right > 3 * np.sqrt(rows - right) and best - right > 0.5 * (rows - right):
-            raise PvitError(
-                f"The prior {name} gets {right} of {rows} known images right, but {best} with "
-                f"its classes in another order. {advice}"
-            )

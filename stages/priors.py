@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pvit.errors import PvitError
 from pvit.files import file_digest, remove, replacing, write_text
-from stages.catalog import Catalog, prior_files, prior_model
+from stages.catalog import Catalog, fitted_frame, prior_files, prior_frame, prior_source
 from stages.config import Config
 from stages.ranks import Ranks, join_ranks
 from stages.upkeep import remove_unlisted, stale_stores
@@ -36,7 +36,7 @@ def run(config: Config, names: Sequence[str] | None = None) -> None:
             lambda: [
                 name
                 for name in names
-                if config.priors[name].model.startswith("factory/") or not catalog.has_network(name)
+                if prior_source(config, name).library == "factory" or not catalog.has_network(name)
             ]
         )
         kept = [name for name in names if name not in outdated]
@@ -60,7 +60,12 @@ def _compute(
     classes = catalog.split(known).classes
     networks = {name: load_from_source(config, name) for name in outdated}
     networks |= {name: catalog.network(name) for name in dict.fromkeys(chain(*wanted.values()))}
-    fitted = [n for n in outdated if not adopt_own_head(config, n, networks[n], classes)]
+    heads = {name: adopt_own_head(config, name, networks[name], classes) for name in outdated}
+    fitted = [name for name in outdated if not heads[name]]
+    for name in fitted:
+        show_whole_frame(config, name, networks[name])
+    for name in outdated:
+        _state_assumptions(config, name, networks[name])
     inference = Inference(catalog, ranks, networks)
     # A head that is kept is checked before the long work, where `val` is large enough to judge it.
     small = config.has_train and catalog.split(known).rows < ENOUGH_TO_JUDGE
@@ -69,7 +74,7 @@ def _compute(
         inference.compute(split, outdated)
     for name in outdated:
         if name not in fitted:
-            ranks.on_first(partial(_check_own_head, inference, name, judged_on))
+            ranks.on_first(partial(_check_own_head, inference, name, heads[name], judged_on))
     if fitted and not small:
         inference.compute("train", outdated)
     for name in outdated:
@@ -83,23 +88,44 @@ def load_from_source(config: Config, name: str) -> "Network":
     """The prior as its library or the user gives it, not as the workspace saved it."""
     from pvit.networks.priors import load_prior
 
-    prior = config.priors[name]
+    prior, frame = config.priors[name], prior_frame(config, name)
     return load_prior(
-        prior_model(config, name),
+        str(prior_source(config, name)),
         config.path(prior.weights) if prior.weights else None,
         prior.size or config.image_size,
-        **prior.model_dump(include={"crop", "mean", "std"}),
+        "own" if frame == "auto" else frame,
+        **prior.model_dump(include={"crop", "interpolation", "mean", "std"}),
     )
 
 
-def _check_own_head(inference: "Inference", name: str, splits: list[str]) -> None:
+def show_whole_frame(config: Config, name: str, network: "Network") -> None:
+    """For a prior whose head is fitted: it need not crop, unless the settings ask for that."""
+    if prior_frame(config, name) == "auto":
+        network.set_frame(fitted_frame(config, name))
+
+
+def _state_assumptions(config: Config, name: str, network: "Network") -> None:
+    """A state dict or a function does not say how the model's images were prepared."""
+    spec = network.spec
+    if config.priors[name].weights or spec.library == "factory":
+        log.info(
+            "%s is given images as: %s%s. If it was trained otherwise, set `size`, `frame`, "
+            "`crop`, `interpolation`, `mean` or `std` in priors.%s.",
+            name,
+            spec.preprocessing,
+            ", with transform_input" if spec.arguments.get("transform_input") else "",
+            name,
+        )
+
+
+def _check_own_head(inference: "Inference", name: str, own: list[str], splits: list[str]) -> None:
     from stages.head import collect
     from stages.prior_head import check_accuracy
 
     network = inference.networks[name]
     classes = network.spec.classes
     chunks = (chunk for split in splits for chunk in inference.labelled(name, split, classes))
-    check_accuracy(name, network.head, collect(chunks, len(classes)))
+    check_accuracy(name, network, own, collect(chunks, len(classes)))
 
 
 def _save(inference: "Inference", name: str, fit: bool) -> None:

@@ -1,4 +1,6 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import numpy as np
 import pytest
@@ -207,11 +209,45 @@ def test_preprocessing_equals_timms(size, mode):
     assert np.abs(ours(image) - theirs(image).permute(1, 2, 0).int().numpy()).max() <= 1
 
 
+def test_padding_centres_the_whole_image_on_grey():
+    expected = np.full((16, 16, 3), 128)
+    expected[4:12] = (9, 8, 7)
+    assert (STYLE.framed("pad")(Image.new("RGB", (64, 32), (9, 8, 7))) == expected).all()
+
+
 @pytest.mark.parametrize("size", [(1, 1), (10_000, 3), (3, 10_000)])
 def test_preprocessing_takes_any_shape(size):
+    padded = STYLE.framed("pad")(Image.new("RGB", size, (9, 8, 7)))
+    assert padded[7, 7].tolist() == [9, 8, 7]
     assert (STYLE(Image.new("RGB", size, (9, 8, 7))) == np.full((16, 16, 3), (9, 8, 7))).all()
 
 
 def test_a_device_that_is_absent_is_named():
     with pytest.raises(PvitError, match="cuda:99"):
         Hardware.choose("cuda:99")
+
+
+@pytest.mark.parametrize(("device", "standard"), [("cpu", False), ("mps", True)])
+def test_mps_gets_no_channels_last_tensors(device, standard, monkeypatch):
+    monkeypatch.setattr(Network, "device", torch.device(device))
+    prior, _, images = prior_and_pvit()
+    fast = prior.for_inference(Hardware.choose("cpu", "float32"))
+    assert fast.normalise(images).is_contiguous() == standard
+    assert fast.body.vit.patch_embed.proj.weight.is_contiguous() == standard
+
+
+def test_float32_on_cuda_turns_tf32_off_only_while_a_network_runs(monkeypatch):
+    monkeypatch.setattr(Network, "device", torch.device("cuda"))
+    convolutions, (prior, _, images) = torch.backends.cudnn.conv, prior_and_pvit()
+    both_inside, seen = Barrier(2, timeout=60), []
+
+    def look(*_):
+        both_inside.wait()
+        seen.append(convolutions.fp32_precision)
+
+    prior.body.vit.patch_embed.register_forward_hook(look)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(prior, [images, images]))
+    assert seen == ["ieee", "ieee"]
+    assert convolutions.fp32_precision == "tf32"
+    assert torch.backends.cudnn.allow_tf32

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from bundles import bundled_copy, close, examples, load, paths_of, scores_of
 from conftest import run_stages
 from PIL import Image
@@ -14,6 +15,7 @@ import pvit
 from pvit.detectors import DETECTORS
 from pvit.preprocessing import Preprocessing, prepare
 from stages import bundle
+from stages.catalog import Catalog
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -101,3 +103,42 @@ def test_a_factory_runs_only_when_it_is_passed(new_workspace, tmp_path, cli):
     about = compare(tmp_path / "own.onnx", loaded, paths)
     sizes = {name: settings["size"] for name, settings in about["preprocessing"].items()}
     assert sizes == {"images_0": 32, "images_1": 16}
+
+
+def test_two_factories_of_one_name_each_build_their_own_network(new_workspace, tmp_path, cli):
+    sources = {"a": FACTORY, "b": FACTORY.replace("ReLU", "Tanh")}
+    for name, text in sources.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    config = new_workspace(
+        tmp_path / "workspace",
+        "train.epochs=0",
+        "score.detectors=[msp]",
+        "bundle.detector=a/maxlogit + b/maxlogit",
+        "priors.a.own_head=false",
+        "priors.b.own_head=false",
+        "priors.b.frame=pad",
+        priors=[f"{name}=factory/{tmp_path / name}.py:make" for name in sources],
+        ood=[],
+    )
+    run_stages(config)
+    bundle.run(config)
+    folder, paths = config.workspace.bundle, paths_of(config, "test")[:8]
+    code, _, err = cli(tmp_path, "detect", folder, paths[0], "--factory", "b.py:make")
+    assert (code, "No function 'make' that was given builds" in err) == (1, True)
+    both = ("--factory", "b.py:make", "--factory", "a.py:make")
+    code, _, err = cli(tmp_path, "export-onnx", folder, "own.onnx", *both)
+    assert code == 0, err
+
+    functions = {}
+    for name, text in sources.items():  # With no file, only their outputs tell them apart.
+        exec(text, names := {})
+        functions[f"{name}:make"] = names["make"]
+    loaded = pvit.load(folder, "cpu", "float32", factories=functions)
+    for name, network in loaded.group.networks.items():
+        style = network.spec.preprocessing
+        pixels = torch.tensor(prepare(paths[0], [style])[style])[None]
+        stored = Catalog(config).store(name, "test").column("features")[0]
+        assert network(pixels).features[0].tolist() == close(stored.tolist())
+    about = compare(tmp_path / "own.onnx", loaded, paths)
+    frames = [(each["squash"], each["pad"]) for each in about["preprocessing"].values()]
+    assert frames == [(True, False), (False, True)]

@@ -6,8 +6,10 @@ import timm
 import torch
 import torchvision
 from PIL import Image
+from torchvision import transforms
 
 from pvit.errors import PvitError
+from pvit.networks import architectures
 from pvit.networks.network import Network
 from pvit.networks.priors import import_factory, load_prior
 
@@ -123,10 +125,10 @@ def test_a_factory_is_run_only_when_it_is_passed(photo, tmp_path):
     assert network.spec.classes == ["z", "y", "x"]
     pixels = torch.tensor(np.moveaxis(network.spec.preprocessing(photo), 2, 0))[None] / 255
     factories = dict([import_factory(name)])
-    check(network, factories["plain"]()(pixels).detach(), photo, tmp_path, factories)
+    check(network, factories[name]()(pixels).detach(), photo, tmp_path, factories)
     with pytest.raises(PvitError, match="only if you pass it"):
         Network.load(tmp_path / "saved", "")
-    with pytest.raises(PvitError, match="no softmax"):
+    with pytest.raises(PvitError, match="followed by Softmax"):
         load_prior(f"factory/{tmp_path / 'own.py'}:probabilities", size=16)
 
 
@@ -152,3 +154,172 @@ def test_wrong_weights_are_refused(tmp_path):
     torch.save(torch.nn.Linear(2, 2).state_dict(), tmp_path / "other.pt")
     with pytest.raises(PvitError, match=r"other\.pt"):
         load_prior("timm/test_resnet", tmp_path / "other.pt")
+
+
+def test_a_deprecated_timm_name_has_the_current_ones_preprocessing(tmp_path):
+    torch.save(timm.create_model("tf_efficientnetv2_s", num_classes=2).state_dict(), tmp_path / "w")
+    style = load_prior("timm/tf_efficientnetv2_s_in21ft1k", tmp_path / "w").spec.preprocessing
+    assert (style.size, style.mean) == (300, (0.5, 0.5, 0.5))
+
+
+def with_live_batch_norms(model, size):
+    """With their initial statistics, a deep random network gives one output for every image."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, size, size))
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "size"),
+    [
+        ("mnasnet0_5", {}, 64),
+        ("googlenet", {"transform_input": True, "aux_logits": False, "init_weights": False}, 64),
+        ("inception_v3", {"transform_input": True, "init_weights": False}, 107),
+    ],
+)
+def test_own_weights_for_torchvisions_odd_models(name, options, size, photo, tmp_path):
+    model = torchvision.models.get_model(name, num_classes=3, **options)
+    state = model.state_dict()
+    model.AuxLogits = None  # It needs 299 px.
+    state |= with_live_batch_norms(model, size).state_dict()
+    torch.save(state, tmp_path / "own.pt")
+    network = load_prior(f"torchvision/{name}", tmp_path / "own.pt", size=size)
+    style = network.spec.preprocessing
+    pixels = transforms.Normalize(style.mean, style.std)(transforms.ToTensor()(style(photo).copy()))
+    check(network, model(pixels[None]).detach(), photo, tmp_path)
+
+
+def test_squeezenet_is_refused_for_its_last_layers(tmp_path):
+    torch.save(torchvision.models.squeezenet1_1(num_classes=3).state_dict(), tmp_path / "own.pt")
+    with pytest.raises(PvitError, match="followed by ReLU, AdaptiveAvgPool2d"):
+        load_prior("torchvision/squeezenet1_1", tmp_path / "own.pt", size=64)
+
+
+def test_a_checkpoints_averaged_model_is_taken(tmp_path):
+    model = timm.create_model("test_resnet", num_classes=3)
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    model.fc.weight.data += 1
+    torch.save({"model": model.state_dict(), "model_ema": averaged.state_dict()}, tmp_path / "w")
+    network = load_prior("timm/test_resnet", tmp_path / "w", size=32)
+    assert torch.equal(network.head.weight, averaged.module.fc.weight)
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [
+        ({"frame": "squash"}, [transforms.Resize((112, 112))]),
+        (
+            {"frame": "squash", "crop": 0.875},
+            [transforms.Resize((128, 128)), transforms.CenterCrop(112)],
+        ),
+        ({"frame": "crop", "crop": 1}, [transforms.Resize(112), transforms.CenterCrop(112)]),
+    ],
+)
+def test_a_users_own_transform_can_be_stated(settings, steps, photo, tmp_path):
+    torch.save(timm.create_model("test_resnet").state_dict(), tmp_path / "w")
+    network = load_prior(
+        "timm/test_resnet", tmp_path / "w", 112, interpolation="bilinear", **settings
+    )
+    theirs = np.asarray(transforms.Compose(steps)(photo), int)
+    assert np.abs(network.spec.preprocessing(photo) - theirs).max() <= 1
+
+
+def test_padding_with_a_crop_is_refused():
+    with pytest.raises(PvitError, match="Unset `crop`"):
+        load_prior("timm/test_resnet", frame="pad", crop=0.5)
+
+
+def saved_by_transformers(folder, processor, model=None):
+    import transformers as hf
+
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], num_labels=3)
+    model = (model or hf.ResNetForImageClassification(config)).eval()
+    model.save_pretrained(folder / "own")
+    processor.save_pretrained(folder / "own")
+    return f"transformers/{folder / 'own'}", model
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("EfficientNet", {}),
+        ("EfficientNet", {"rescale_offset": True, "rescale_factor": 1 / 127.5, "resample": 0}),
+        ("Levit", {}),
+        ("PoolFormer", {}),
+        ("MobileViT", {"size": {"shortest_edge": 288}}),
+        ("DeiT", {}),
+        ("Bit", {}),
+        ("MobileNetV2", {}),
+    ],
+)
+def test_an_image_processors_own_steps_are_followed(kind, options, photo, tmp_path):
+    import transformers as hf
+
+    processor = getattr(hf, f"{kind}ImageProcessor")(**options)
+    name, model = saved_by_transformers(tmp_path, processor)
+    network = load_prior(name)
+    # With these sides no library has to round a crop's corner.
+    photo = photo.resize((600, 300))
+    theirs = processor(photo, return_tensors="pt")["pixel_values"]
+    ours = network.normalise(torch.tensor(network.spec.preprocessing(photo))[None])
+    assert (ours - theirs).abs().mean() < 0.05 * theirs.std()
+    check(network, model(ours).logits.detach(), photo, tmp_path)
+
+
+def test_an_image_processor_that_is_misread_is_refused(tmp_path):
+    import transformers as hf
+
+    name, _ = saved_by_transformers(tmp_path, hf.MobileViTImageProcessor())  # It adds a border.
+    with pytest.raises(PvitError, match="gives other pixels"):
+        load_prior(name)
+    assert load_prior(name, mean=(0, 0, 0), std=(1, 1, 1)).spec.preprocessing.size == 256
+
+
+@pytest.mark.parametrize("kind", ["CLIP", "Siglip"])
+def test_clip_and_siglip_take_another_size(kind, photo, tmp_path):
+    import transformers as hf
+
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = shape | {"image_size": 32, "patch_size": 8, "intermediate_size": 16}
+    config = getattr(hf, f"{kind}Config")(vision_config=vision, num_labels=3)
+    model = getattr(hf, f"{kind}ForImageClassification")(config)
+    name, model = saved_by_transformers(tmp_path, getattr(hf, f"{kind}ImageProcessor")(), model)
+    network = load_prior(name, size=48)
+    pixels = network.normalise(torch.tensor(network.spec.preprocessing(photo))[None])
+    check(network, model(pixels, interpolate_pos_encoding=True).logits.detach(), photo, tmp_path)
+
+
+def test_swin_v2_reloads_as_itself_and_any_other_network_is_refused(photo, tmp_path, monkeypatch):
+    import transformers as hf
+
+    torch.manual_seed(0)
+    shape = {"image_size": 32, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 8}
+    config = hf.Swinv2Config(**shape, pretrained_window_sizes=[3], initializer_range=0.3)
+    processor = hf.ViTImageProcessor(size={"height": 32, "width": 32})
+    name, model = saved_by_transformers(
+        tmp_path, processor, hf.Swinv2ForImageClassification(config)
+    )
+    network = load_prior(name)
+    check(network, model(**processor(photo, return_tensors="pt")).logits.detach(), photo, tmp_path)
+
+    def forgetful(spec, build=architectures.BUILDERS["transformers"]):
+        arguments = spec.arguments | {"pretrained_window_sizes": [0]}
+        return build(spec.model_copy(update={"arguments": arguments}))
+
+    monkeypatch.setitem(architectures.BUILDERS, "transformers", forgetful)
+    with pytest.raises(PvitError, match="cannot be rebuilt"):
+        network.save(tmp_path / "again", "inputs")
+
+
+def test_a_factory_saved_without_a_probe_is_told_apart_by_its_code(tmp_path):
+    layers = {"a": "nn.ReLU()", "b": "nn.Tanh()"}
+    for name, layer in layers.items():
+        (tmp_path / f"{name}.py").write_text(FACTORY.replace("*body,", f"*body, {layer},"))
+    network = load_prior(f"factory/{tmp_path}/a.py:plain", size=16)
+    manifest = network.save(tmp_path / "saved", "inputs")
+    manifest.model_copy(update={"probe": []}).write(tmp_path / "saved")
+    factories = dict(import_factory(f"{tmp_path}/{name}.py:plain") for name in "ba")
+    assert torch.equal(Network.load(tmp_path / "saved", "", factories).probe(), network.probe())

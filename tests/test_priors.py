@@ -1,5 +1,6 @@
 """Stage one: what the stores hold, when they are stale, and whose head is used."""
 
+import json
 import shutil
 
 import numpy as np
@@ -71,7 +72,10 @@ def test_each_stored_row_belongs_to_its_image(new_workspace, tmp_path):
     run_stages(config, "priors")
     model = timm.create_model("test_vit", num_classes=0, img_size=32).eval()
     model.load_state_dict(load_file(config.priors["tiny"].weights))
-    settings = timm.data.resolve_model_data_config(model) | {"input_size": (3, 32, 32)}
+    settings = timm.data.resolve_model_data_config(model) | {
+        "input_size": (3, 32, 32),
+        "crop_pct": 1,
+    }
     transform = timm.data.create_transform(**settings)
     head = load_file(tmp_path / "artifacts/priors/tiny/network/weights.safetensors")
     everything = []
@@ -124,7 +128,14 @@ def test_a_new_ood_set_costs_only_its_own_images(workspace, images, seen):
 
 
 @pytest.mark.parametrize(
-    "setting", ["priors.tiny.crop=0.5", "priors.tiny.mean=[0,0,0]", "image_size=48"]
+    "setting",
+    [
+        "priors.tiny.crop=0.5",
+        "priors.tiny.mean=[0,0,0]",
+        "image_size=48",
+        "priors.tiny.frame=pad",
+        "priors.tiny.interpolation=box",
+    ],
 )
 @pytest.mark.parametrize("stage", [train, score])
 def test_other_preprocessing_makes_the_stores_stale(scored, setting, stage):
@@ -197,13 +208,27 @@ def test_an_own_head_is_kept_in_its_stated_order(own, tmp_path):
     assert torch.equal(Catalog(config).network("mine").head.weight, means.flip(0))
 
 
-@pytest.mark.parametrize(
-    ("order", "message"),
-    [([1, 2, 3, 4, 5, 0], "near chance"), ([1, 0, 2, 3, 4, 5], "another order")],
-)
-def test_an_own_head_in_the_wrong_order_is_refused(own, order, message):
-    with pytest.raises(PvitError, match=message):
-        run_stages(own(order)[0])
+@pytest.mark.parametrize("order", [[1, 2, 3, 4, 5, 0], [1, 0, 2, 3, 4, 5]])
+def test_an_own_head_in_the_wrong_order_is_refused_with_the_right_one(own, order):
+    config, _ = own(order)
+    with pytest.raises(PvitError, match="another order") as refusal:
+        run_stages(config)
+    stated = str(refusal.value).partition("set priors.mine.classes to ")[2]
+    assert json.loads(stated) == [CLASSES[number] for number in order]
+    assert run_stages(changed(config, f"priors.mine.classes={stated}")).accuracy["mine"] > 85
+
+
+def test_an_own_head_near_chance_is_refused(own):
+    with pytest.raises(PvitError, match="near chance"):
+        run_stages(own([0] * 6)[0])
+
+
+def test_the_assumed_preprocessing_is_printed(own, cli):
+    config, _ = own(range(6), "priors.mine.frame=squash", "priors.mine.interpolation=box", ood=[])
+    pack.run(config)
+    code, _, err = cli(config.workspace.root, "precompute-priors")
+    assert code == 0, err
+    assert "mine is given images as: squashed to 8 px, box, mean [0.0, 0.0, 0.0]" in err
 
 
 def test_a_factory_that_loads_other_weights_is_noticed(own, tmp_path):
@@ -311,7 +336,7 @@ def test_a_stock_head_is_matched_by_name_and_never_by_count(wanted, scored):
 
     network = load_prior("timm/resnet18.a1_in1k", size=32)
     stock = network.head.weight
-    assert adopt_own_head(scored, "tiny", network, wanted) == (len(wanted) == 2)
+    assert bool(adopt_own_head(scored, "tiny", network, wanted)) == (len(wanted) == 2)
     assert torch.equal(network.head.weight, stock[[155, 159]] if len(wanted) == 2 else stock)
 
 

@@ -1,7 +1,6 @@
 """Build the model that a spec names, with no weights, no download and no code of the spec's own."""
 
 import inspect
-from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -12,12 +11,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pvit.errors import PvitError
+from pvit.networks.factories import Factories as Factories
 from pvit.networks.spec import NetworkSpec
-
-Factories = Mapping[str, Callable[[], nn.Module]]
 
 # A spec may come from a stranger's bundle, and other arguments can name files or addresses.
 SHAPE_ARGUMENTS = {"num_classes", "img_size", "image_size", "aux_logits", "transform_input"}
+# torchvision's models with heads that serve only training, and how those heads' keys start.
+AUXILIARY_HEADS = {"googlenet": ("aux1.", "aux2."), "inception_v3": ("AuxLogits.",)}
 
 
 class NoRandomInit(TorchFunctionMode):
@@ -45,8 +45,10 @@ class TransformersModel(nn.Module):
     def __init__(self, model: Any, size: int) -> None:
         super().__init__()
         self.model = model
-        adapts = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-        resized = adapts and size != getattr(model.config, "image_size", size)
+        # CLIP and SigLIP keep the image's half of the model apart.
+        vision = getattr(model, "vision_model", model)
+        adapts = "interpolate_pos_encoding" in inspect.signature(vision.forward).parameters
+        resized = adapts and size != getattr(vision.config, "image_size", size)
         self.options = {"interpolate_pos_encoding": True} if resized else {}
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -73,10 +75,16 @@ def _timm(spec: NetworkSpec) -> nn.Module:
     return timm.create_model(spec.architecture, **_shape_arguments(spec))
 
 
+def torchvision_model(architecture: str, **arguments: Any) -> nn.Module:
+    if architecture in AUXILIARY_HEADS:
+        arguments["init_weights"] = False  # These two warn unless they are told.
+    return torchvision.models.get_model(architecture, **arguments)
+
+
 def _torchvision(spec: NetworkSpec) -> nn.Module:
     if spec.architecture not in torchvision.models.list_models(torchvision.models):
         raise PvitError(f"torchvision has no classifier {spec.architecture!r}.")
-    return torchvision.models.get_model(spec.architecture, **_shape_arguments(spec))
+    return torchvision_model(spec.architecture, **_shape_arguments(spec))
 
 
 def _transformers(spec: NetworkSpec) -> nn.Module:
@@ -86,7 +94,8 @@ def _transformers(spec: NetworkSpec) -> nn.Module:
     settings = {
         key: value
         for key, value in spec.arguments.items()
-        if not any(word in key for word in barred) and key != "model_type"
+        if key == "pretrained_window_sizes"  # Swin V2's, which scales its position bias
+        or not (any(word in key for word in barred) or key == "model_type")
     }
     if spec.architecture == "timm_wrapper":
         raise PvitError("Name this model as timm/NAME, not through transformers.")
@@ -117,14 +126,6 @@ BUILDERS = {
 }
 
 
-def build(spec: NetworkSpec, factories: Factories | None = None) -> nn.Module:
-    """A factory's model is built only by the function that the caller gives under its name."""
-    if spec.library != "factory":
-        return BUILDERS[spec.library](spec)
-    if not factories or spec.architecture not in factories:
-        raise PvitError(
-            f"This network is built by your own function {spec.architecture!r}, which is run "
-            f"only if you pass it: `--factory FILE.py:{spec.architecture}`, or `factories=` "
-            "in Python."
-        )
-    return factories[spec.architecture]()
+def build(spec: NetworkSpec) -> nn.Module:
+    """For any library but `factory`, whose models only the caller's functions build."""
+    return BUILDERS[spec.library](spec)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
@@ -43,12 +44,13 @@ def find_head(model: nn.Module, pixels: Tensor) -> list[str]:
     hooks = [
         layer.register_forward_hook(partial(lambda name, *_: ran.append(name), name))
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d)
+        if isinstance(layer, nn.Linear | nn.Conv2d) or not any(layer.children())
     ]
     logits = model(pixels)
     for hook in hooks:
         hook.remove()
-    for names in (ran[-1:], ran[-2:]):
+    linear = [name for name in ran if isinstance(model.get_submodule(name), nn.Linear | nn.Conv2d)]
+    for names in (linear[-1:], linear[-2:]):
         body = light_copy(model)
         try:
             head = take_head(body, names)
@@ -57,6 +59,12 @@ def find_head(model: nn.Module, pixels: Tensor) -> list[str]:
                 return names
         except (RuntimeError, TypeError, AttributeError):
             continue
+    last = takewhile(lambda name: name not in linear, reversed(ran))
+    if linear and (after := [type(model.get_submodule(name)).__name__ for name in last]):
+        raise PvitError(
+            f"The model's last linear layer is followed by {', '.join(reversed(after))}. The "
+            "detectors need logits that come straight from a linear layer."
+        )
     raise PvitError(
         "The model's output is not that of a final linear layer. It must return finite logits, "
         "with no softmax after them."

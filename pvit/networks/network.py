@@ -2,7 +2,8 @@
 
 import hashlib
 import shutil
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,13 +15,22 @@ from torch import Tensor, nn
 from pvit.errors import PvitError
 from pvit.files import file_digest, fingerprint
 from pvit.hardware import Hardware, keep_freed_memory
-from pvit.networks.architectures import Factories, NoRandomInit, build
+from pvit.networks.architectures import NoRandomInit, build
+from pvit.networks.factories import Factories, candidates
 from pvit.networks.folding import fold_batch_norms, light_copy
 from pvit.networks.heads import take_head
+from pvit.networks.precision import WITHOUT_TF32
+from pvit.networks.probe import difference, probe_image
 from pvit.networks.spec import WEIGHTS_FILE, NetworkManifest, NetworkSpec
+from pvit.networks.state import load_state
 from pvit.networks.vit import ViTBody, is_plain_vit
 from pvit.outputs import Head, Outputs
+from pvit.preprocessing import Frame
 from pvit.versioning import stable_dump
+
+# In float32, two CPUs' outputs differ by far less than this share.
+PROBE_TOLERANCE = 1e-3
+PROBE_VALUES = 32
 
 
 class Network(nn.Module):
@@ -29,10 +39,12 @@ class Network(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: NetworkSpec, model: nn.Module) -> None:
-        """`model` is the library's, with its head already taken out."""
+    def __init__(
+        self, spec: NetworkSpec, model: nn.Module, factories: Factories | None = None
+    ) -> None:
+        """`model` is the library's, with its head already taken out. `factories` rebuild it."""
         super().__init__()
-        self.spec = spec
+        self.spec, self.factories = spec, factories
         plain = is_plain_vit(model, spec.preprocessing.size)
         self.body = ViTBody(model, spec.token, len(spec.classes)) if plain else model
         self.weight = nn.Parameter(torch.zeros(len(spec.classes), spec.width))
@@ -46,6 +58,19 @@ class Network(nn.Module):
     @property
     def head(self) -> Head:
         return Head(self.weight.detach(), self.bias.detach())
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    @property
+    def channels_last(self) -> bool:
+        """Faster, but a user's model may call `view`, and on MPS slices of it give wrong values."""
+        return self.spec.library != "factory" and self.device.type != "mps"
+
+    def set_frame(self, frame: Frame) -> None:
+        framed = self.spec.preprocessing.framed(frame)
+        self.spec = self.spec.model_copy(update={"preprocessing": framed})
 
     def set_head(self, head: Head, classes: list[str]) -> None:
         self.weight, self.bias = (nn.Parameter(part.to(self.weight).clone()) for part in head)
@@ -61,13 +86,18 @@ class Network(nn.Module):
         """(N, 3, H, W) floats on the network's device. Only the uint8 pixels travel there."""
         images = images.to(self.mean.device, non_blocking=self.mean.is_cuda)  # Unsafe on MPS
         pixels = (images - self.mean) / self.std
-        channels_last = pixels.permute(0, 3, 1, 2)
-        # A user's own model may call `view`, which needs the standard layout.
-        return channels_last.contiguous() if self.spec.library == "factory" else channels_last
+        pixels = (pixels.flip(3) if self.spec.preprocessing.bgr else pixels).permute(0, 3, 1, 2)
+        return pixels if self.channels_last else pixels.contiguous()
 
-    def autocast(self) -> torch.autocast:
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Compute in the network's precision."""
         reduced = self.precision != torch.float32
-        return torch.autocast(self.mean.device.type, torch.bfloat16, enabled=reduced)
+        with (
+            WITHOUT_TF32 if self.device.type == "cuda" and not reduced else nullcontext(),
+            torch.autocast(self.mean.device.type, torch.bfloat16, enabled=reduced),
+        ):
+            yield
 
     def outputs(self, features: Tensor, prior_logits: Tensor | None = None) -> Outputs:
         """The head works in float32, whatever the body's precision."""
@@ -88,10 +118,11 @@ class Network(nn.Module):
         size, random = self.spec.preprocessing.size, torch.Generator().manual_seed(0)
         pixels = torch.randn(1, 3, size, size, generator=random).to(fast.mean.device)
         fast.body = fold_batch_norms(fast.body, pixels)
-        for layer in fast.place(hardware).body.modules():
+        fast.place(hardware)
+        layout = torch.channels_last if fast.channels_last else torch.contiguous_format
+        for layer in fast.body.modules():
             if isinstance(layer, nn.Conv2d):
-                weight = layer.weight.to(hardware.dtype, memory_format=torch.channels_last)
-                layer.weight.data = weight
+                layer.weight.data = layer.weight.to(hardware.dtype, memory_format=layout)
             elif isinstance(layer, nn.Linear) and isinstance(fast.body, ViTBody):
                 layer.to(hardware.dtype)
         return fast
@@ -104,8 +135,21 @@ class Network(nn.Module):
         spec = stable_dump(self.spec, exclude={"classes"})
         return fingerprint(spec, digest.hexdigest())
 
+    @torch.no_grad()
+    def probe(self) -> Tensor:
+        """Sums of the features and logits of a fixed image, in float32 on the CPU."""
+        plain = light_copy(self).cpu().eval()
+        plain.precision = torch.float32
+        images = torch.tensor(self.spec.preprocessing(probe_image()))[None]
+        outputs = plain(images, torch.zeros(1, len(self.spec.classes)))
+        values = torch.cat([outputs.features[0], outputs.logits[0]]).nan_to_num(0, 0, 0)
+        return torch.stack([part.sum() for part in values.tensor_split(PROBE_VALUES)])
+
     def save(self, folder: Path, inputs: str, **origin: Any) -> NetworkManifest:
-        """Write the weights, then the manifest, whose fingerprint is `inputs`."""
+        """Write the weights, then the manifest, whose fingerprint is `inputs`.
+
+        Then load it again, and refuse it if that gives another network.
+        """
         state = {
             name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
             for name, tensor in self.state_dict().items()
@@ -115,12 +159,21 @@ class Network(nn.Module):
             save_file(state, path := folder / WEIGHTS_FILE)
         except SafetensorError as error:  # Such as a full disk
             raise OSError(f"Cannot write the weights. {error}") from None
+        if self.factories:
+            origin["probe"] = self.probe().tolist()
         digest = file_digest(path)
         manifest = NetworkManifest(fingerprint=inputs, spec=self.spec, weights=digest, **origin)
         manifest.write(folder)
         # safetensors lets only the owner read it. Some file systems have no modes.
         with suppress(OSError):
             shutil.copymode(folder / manifest.FILE, path)
+        if self.factories or self.spec.library != "factory":
+            reloaded = self.load(folder, "", self.factories)
+            if (moved := difference(reloaded.probe(), self.probe())) > PROBE_TOLERANCE:
+                raise PvitError(
+                    f"{self.spec.architecture} cannot be rebuilt from its settings and weights: "
+                    f"its outputs move by {moved:.1%}. Give it as a factory/ prior."
+                )
         return manifest
 
     @classmethod
@@ -128,14 +181,28 @@ class Network(nn.Module):
         """Rebuild a saved network offline. `remedy` ends the error for a damaged one."""
         manifest = NetworkManifest.read(folder, remedy)
         manifest.verify(folder, remedy)
-        # A user's own model may keep random values outside its state dict.
-        with nullcontext() if manifest.spec.library == "factory" else NoRandomInit():
-            model = build(manifest.spec, factories)
-        try:
-            take_head(model, manifest.spec.cut)
-            network = cls(manifest.spec, model)
-            network.load_state_dict(load_file(folder / WEIGHTS_FILE))
-        except (RuntimeError, AttributeError):
-            name = manifest.spec.architecture
-            raise PvitError(f"The weights in {folder} do not fit the model {name}.") from None
-        return network
+        spec, name = manifest.spec, manifest.spec.architecture
+        if spec.library == "factory":
+            models = candidates(spec, factories or {})
+        else:
+            with NoRandomInit():
+                models = [build(spec)]
+        fitting = []
+        for model in models:
+            with suppress(RuntimeError, AttributeError):
+                take_head(model, spec.cut)
+                network = cls(spec, model, factories if spec.library == "factory" else None)
+                load_state(network, load_file(folder / WEIGHTS_FILE))
+                fitting.append(network)
+        if not fitting:
+            raise PvitError(f"The weights in {folder} do not fit the model {name}.")
+        if not manifest.probe and len(fitting) == 1:
+            return fitting[0]
+        for network in fitting:
+            if difference(network.probe(), torch.tensor(manifest.probe)) <= PROBE_TOLERANCE:
+                return network
+        raise PvitError(
+            f"No function {name!r} that was given builds the network saved in {folder}. Pass each "
+            f'factory as it was then: `--factory FILE.py:{name}`, or the key "FILE.py:{name}" of '
+            "`factories=`."
+        )

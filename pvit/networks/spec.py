@@ -50,6 +50,8 @@ class NetworkManifest(Manifest):
     files: dict[str, str] = Field(default_factory=dict)
     """Digests of the user's files that the network was made from, by their role."""
     curves: Curves = Field(default_factory=dict)
+    probe: list[float] = Field(default_factory=list)
+    """A factory's outputs on the probe image, which show whether a function builds this network."""
 
     @property
     def specialised(self) -> bool:

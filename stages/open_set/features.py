@@ -9,7 +9,7 @@ import numpy as np
 
 from stages.catalog import Catalog
 from stages.inference import Inference
-from stages.priors import load_from_source
+from stages.priors import load_from_source, show_whole_frame
 from stages.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ class SharedFeatures:
     def __init__(self, catalog: Catalog, splits: Sequence[str]) -> None:
         networks = {name: load_from_source(catalog.config, name) for name in catalog.config.priors}
         for name, network in networks.items():
+            show_whole_frame(catalog.config, name, network)
             if network.spec.classes:
                 log.warning(
                     "%s is a trained classifier. Its head is not used, but if it was trained on "

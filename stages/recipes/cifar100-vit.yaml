@@ -6,7 +6,7 @@
 
 extends: paper
 priors:
-  prior: {model: timm/vit_base_patch16_224.augreg2_in21k_ft_in1k}
+  prior: {model: timm/vit_base_patch16_224.augreg2_in21k_ft_in1k, frame: own}
 data:
   id: {train: datasets/cifar100-train.tar, test: datasets/cifar100-test.tar}
   ood:

@@ -5,7 +5,7 @@
 
 extends: paper
 priors:
-  vit-b-16: {model: torchvision/vit_b_16.IMAGENET1K_V1}
+  vit-b-16: {model: torchvision/vit_b_16.IMAGENET1K_V1, frame: own}  # ImageNet's usual centre crop
 data:
   id: {train: data/imagenet/train, test: data/imagenet/val}
   ood:

@@ -15,7 +15,7 @@ from pvit.networks.spec import NetworkSpec, PriorToken
 from pvit.networks.vit import ViTBody
 from pvit.outputs import Head
 from pvit.preprocessing import Preprocessing
-from stages.catalog import Catalog
+from stages.catalog import Catalog, fitted_frame
 from stages.config import DEFAULT_PRIOR, Config
 from stages.training.batches import Batches
 
@@ -33,6 +33,7 @@ def starting_network(
     classes = catalog.split("train").classes
     torch.manual_seed(config.seed)
     trunk, head = _trunk(catalog)
+    trunk.set_frame(fitted_frame(config, config.guide))
     assert isinstance(trunk.body, ViTBody)
     scratch = settings.trunk == "scratch"
     if scratch:
