@@ -430,7 +430,7 @@ def test_a_search_over_several_tiles_runs_under_autograd_and_autocast(name):
         assert detector(TEST.logits, TEST.features).tolist() == pytest.approx(expected, rel=0.02)
 
 
-@pytest.mark.parametrize("width", [8, 2**19])
+@pytest.mark.parametrize("width", [8, 8192])
 def test_a_small_bank_holds_little_memory(width):
     bank = create("knn").fit(Outputs(torch.zeros(4, 2), torch.ones(4, width))).bank
     assert bank.shape == (4, width) and bank.untyped_storage().nbytes() <= 4 * bank.nbytes

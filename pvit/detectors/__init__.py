@@ -10,6 +10,7 @@ from torch import Tensor
 from pvit.detectors import gaussian, geometry, guided, logits, neighbours, shaping, smoothed, vim
 from pvit.detectors.base import Detector, Unsuitable
 from pvit.detectors.reference import Reference
+from pvit.detectors.statistics import Statistic
 from pvit.errors import PvitError
 from pvit.outputs import Outputs
 
@@ -60,9 +61,14 @@ def create(name: str, **settings: Any) -> Detector:
 def fit_all(detectors: Mapping[str, Detector], reference: Reference) -> dict[str, str]:
     """Fit every detector from one shared pass over the rows; `vim` takes a second.
 
+    Very wide features take one more, for the detectors that read their projection.
     Returns, by name, why each detector that does not suit these rows was left unfitted.
     """
-    reference.gather(kind for detector in detectors.values() for kind in detector.statistics)
+    wanted: dict[Reference, list[type[Statistic]]] = {}
+    for detector in detectors.values():
+        wanted.setdefault(reference.suited_to(detector.statistics), []).extend(detector.statistics)
+    for rows, kinds in wanted.items():
+        rows.gather(kinds)
     reasons = {}
     for name, detector in detectors.items():
         try:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from pvit.detectors.numerics import wide
+from pvit.detectors.projection import Projection
 from pvit.detectors.reference import Reference, check_shapes
 from pvit.detectors.statistics import Statistic
 from pvit.errors import PvitError
 from pvit.outputs import Head, Outputs
 
 BLOCK_ROWS = 512
+PROJECTION_KEYS = ("projection_sources", "projection_signs")
 
 
 class Unsuitable(PvitError):
@@ -26,6 +28,7 @@ class Detector(nn.Module):
     A subclass keeps each constructor argument as an attribute of the same name, and defines
     `forward`. If it learns, it lists its tensors in `fitted` and the statistics that it reads in
     `statistics`, and returns those tensors from `learn`. They are kept as float32 buffers.
+    If a statistic is `large`, both `learn` and `forward` get very wide features projected.
 
     In the formulas `z` is the feature, `l = Wz + b` the logits, `c = argmax l`,
     `E = logsumexp(l)`, and `m` the training mean of `z`.
@@ -38,11 +41,18 @@ class Detector(nn.Module):
     statistics: ClassVar[tuple[type[Statistic], ...]] = ()
 
     columns: Tensor  # The numbers of features and of logits that the fit saw.
+    projection_sources: Tensor | None
+    projection_signs: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        for key in self._state_keys():
+        for key in (*self._state_keys(), *PROJECTION_KEYS):
             self.register_buffer(key, None)
+
+    def __call__(
+        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
+    ) -> Tensor:
+        return super().__call__(logits, self._project(features), prior_logits)
 
     def forward(
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
@@ -73,20 +83,23 @@ class Detector(nn.Module):
         reference = data if isinstance(data, Reference) else Reference(data, head)
         for key in self._state_keys():
             setattr(self, key, None)
-        reference.gather(self.statistics)
+        rows = reference.suited_to(self.statistics)
+        rows.gather(self.statistics)
         first = reference.first
         device = first.features.device
         with torch.autocast(device.type, enabled=False):
-            state = {key: tensor.float() for key, tensor in self.learn(reference).items()}
+            state = {key: tensor.float() for key, tensor in self.learn(rows).items()}
         if not all(tensor.sum().isfinite() for tensor in state.values()):
             raise PvitError(f"{self.name} can't be fitted: its inputs hold NaN or infinity.")
         columns = torch.tensor([first.features.shape[1], first.logits.shape[1]], device=device)
+        if rows.projection is not None:
+            state |= zip(PROJECTION_KEYS, rows.projection, strict=True)
         return self.load_state(state | {"columns": columns})
 
     def score(self, outputs: Outputs) -> Tensor:
         """Scores (N,) on the device of `outputs`, computed in blocks on the detector's device."""
         self.check(outputs)
-        return self.in_blocks(outputs, self)
+        return self.in_blocks(outputs, self.forward)
 
     def state(self) -> dict[str, Tensor]:
         """Copies of the fitted tensors, which share no memory, as safetensors demands."""
@@ -98,11 +111,13 @@ class Detector(nn.Module):
 
     def load_state(self, state: Mapping[str, Tensor]) -> Self:
         """Take the tensors that `state` gave on a detector with the same settings."""
-        if set(state) != set(self._state_keys()):
+        if set(state) not in ({*self._state_keys()}, {*self._state_keys(), *PROJECTION_KEYS}):
             raise PvitError(
                 f"{self.name} keeps the tensors {sorted(self._state_keys())}, "
                 f"but was given {sorted(state)}."
             )
+        for key in PROJECTION_KEYS:
+            setattr(self, key, None)
         for key, tensor in state.items():
             setattr(self, key, tensor.contiguous())
         return self
@@ -130,11 +145,11 @@ class Detector(nn.Module):
         arrays = [outputs.logits, outputs.features]
         if self.needs_prior and outputs.prior_logits is not None:
             arrays.append(outputs.prior_logits)
+        parts = []
         with torch.autocast(device.type, enabled=False):
-            parts = [
-                function(*(array.to(device, torch.float32) for array in block))
-                for block in zip(*(array.split(BLOCK_ROWS) for array in arrays), strict=True)
-            ]
+            for block in zip(*(array.split(BLOCK_ROWS) for array in arrays), strict=True):
+                logits, features, *prior = (array.to(device, torch.float32) for array in block)
+                parts.append(function(logits, self._project(features), *prior))
         scores = torch.cat(parts)
         return wide((scores.float() if home.type == "mps" else scores).to(home))
 
@@ -158,6 +173,11 @@ class Detector(nn.Module):
         """Refuse a setting that breaks its rule."""
         if not condition:
             raise PvitError(f"{self.name}: {rule}.")
+
+    def _project(self, features: Tensor) -> Tensor:
+        if self.projection_sources is None:
+            return features
+        return Projection(self.projection_sources, self.projection_signs)(features)
 
     def _state_keys(self) -> tuple[str, ...]:
         return ("columns", *self.fitted) if self.needs_fit else ()

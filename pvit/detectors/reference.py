@@ -1,18 +1,24 @@
 """The training rows that detectors are fitted on, and the statistics that they share."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from pvit.detectors import projection
+from pvit.detectors.projection import Projection
 from pvit.detectors.statistics import Mean, Statistic
 from pvit.errors import PvitError
 from pvit.hardware import keep_freed_memory
 from pvit.outputs import Head, Outputs
 
 BLOCK_ROWS = 4096
+BLOCK_VALUES = 2**25
+NO_ROWS = "There are no training rows to fit on."
 
 S = TypeVar("S", bound=Statistic)
 
@@ -46,19 +52,43 @@ class Reference:
         self._batches = list(batches) if isinstance(batches, Iterator) else batches
         self._statistics: dict[type[Statistic], Statistic] = {}
         self._rows: int | None = None
+        self._begun: Iterator[Outputs] | None = None
         self.head = head
+        self.projection: Projection | None = None
+        """What made these rows from wider ones."""
         keep_freed_memory()
         self.bank_size = bank_size
 
     @cached_property
     def first(self) -> Outputs:
-        """The first block, which tells the shapes and the device."""
-        return next(self.blocks())
+        """The first block, which tells the shapes and the device. The next pass goes on from it."""
+        blocks = _regroup(self._batches)
+        if (first := next(blocks, None)) is None:
+            raise PvitError(NO_ROWS)
+        self._begun = chain([first], blocks)
+        return first
+
+    def suited_to(self, kinds: Iterable[type[Statistic]]) -> "Reference":
+        """These rows, or their projection if they are too wide for one of these statistics."""
+        large = any(kind.large for kind in kinds)
+        too_wide = large and self.first.features.shape[1] > projection.MAX_WIDTH
+        return self._projected if too_wide else self
+
+    @cached_property
+    def _projected(self) -> "Reference":
+        features, head = self.first.features, self.head
+        project = Projection.seeded(features.shape[1], features.device)
+        if head is not None and head.weight.shape[1:] == features.shape[1:]:
+            head = Head(project(torch.as_tensor(head.weight).to(features)), head.bias)
+        narrow = Reference(_Projected(self._batches, project), head, self.bank_size)
+        narrow.projection = project
+        return narrow
 
     def blocks(self) -> Iterator[Outputs]:
         """One pass, in float32 blocks whose bounds do not depend on how the rows were batched."""
+        blocks, self._begun = self._begun or _regroup(self._batches), None
         rows = 0
-        for block in _regroup(self._batches):
+        for block in blocks:
             self.__dict__.setdefault("first", block)
             rows += len(block)
             yield block
@@ -68,7 +98,7 @@ class Reference:
                 "They must give the same rows each time they are read."
             )
         if not rows:
-            raise PvitError("There are no training rows to fit on.")
+            raise PvitError(NO_ROWS)
         self._rows = rows
 
     @torch.no_grad()
@@ -98,6 +128,16 @@ class Reference:
         return cast(S, self._statistics[kind])
 
 
+@dataclass(frozen=True)
+class _Projected:
+    batches: Iterable[Outputs]
+    project: Projection
+
+    def __iter__(self) -> Iterator[Outputs]:
+        for block in _regroup(self.batches):
+            yield replace(block, features=self.project(block.features))
+
+
 def _regroup(batches: Iterable[Outputs]) -> Iterator[Outputs]:
     parts: list[Outputs] = []
     held = 0
@@ -108,11 +148,12 @@ def _regroup(batches: Iterable[Outputs]) -> Iterator[Outputs]:
         layout = layout or columns
         if columns != layout:
             raise PvitError(f"The training batches differ in their columns: {layout}, {columns}.")
+        size = max(1, min(BLOCK_ROWS, BLOCK_VALUES // max(batch.features.shape[1], 1)))
         while len(batch):
-            part, batch = batch[: BLOCK_ROWS - held], batch[BLOCK_ROWS - held :]
+            part, batch = batch[: size - held], batch[size - held :]
             parts.append(part)
             held += len(part)
-            if held == BLOCK_ROWS:
+            if held == size:
                 yield _joined(parts)
                 parts, held = [], 0
     if parts:

@@ -1,6 +1,7 @@
 """Summaries of the training rows, each built in one streamed pass and in bounded memory."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ def _groups(block: Outputs) -> Tensor:
 
 class Statistic(ABC):
     """Takes every training block through `add`, in order, and is read after `finish`."""
+
+    large: ClassVar[bool] = False
+    """Whether it holds so many vectors that very wide features must be projected first."""
 
     def __init__(self, first: Outputs, bank_size: int) -> None:
         self.width = first.features.shape[1]
@@ -53,6 +57,8 @@ class Moments(Statistic):
     centred on an early estimate of its class's mean before the float32 product, and `finish`
     corrects for that estimate exactly. So one pass is enough, and nothing large cancels.
     """
+
+    large = True
 
     def __init__(self, first: Outputs, bank_size: int) -> None:
         super().__init__(first, bank_size)
@@ -154,6 +160,8 @@ class Reservoir:
 
 class Bank(Statistic):
     """At most `bank_size` unit-length training features (M, D), and their energies (M,)."""
+
+    large = True
 
     def __init__(self, first: Outputs, bank_size: int) -> None:
         super().__init__(first, bank_size)
