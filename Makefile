@@ -1,26 +1,38 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := .venv/Scripts
+else
 PYTHON ?= python3
-export PATH := $(CURDIR)/.venv/bin:$(PATH)
+BIN := .venv/bin
+endif
+
+# A native Windows make has paths such as C:/pvit, and separates them by semicolons.
+ifeq ($(filter /%,$(firstword $(CURDIR))),)
+export PATH := $(CURDIR)/$(BIN);$(PATH)
+else
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+endif
 
 .PHONY: run test lint
 
 # The embedded example, from images to results/ and artifacts/bundle/.
 run: .venv/.installed
-	.venv/bin/dvc repro
+	"$(BIN)/dvc" repro
 
 test: .venv/.dev-installed
-	.venv/bin/pytest
+	"$(BIN)/pytest"
 
 lint: .venv/.dev-installed
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
-	.venv/bin/lint-imports
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --editable .
-	touch $@
+	"$(BIN)/python" -m pip install --quiet --editable .
+	echo done > $@
 
 .venv/.dev-installed: .venv/.installed
-	.venv/bin/python -m pip install --quiet --editable ".[dev]"
-	touch $@
+	"$(BIN)/python" -m pip install --quiet --editable ".[dev]"
+	echo done > $@

@@ -1,12 +1,23 @@
 """The device and the precision, chosen from what the machine has."""
 
+import logging
 import os
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import torch
 
 from pvit.errors import PvitError
+
+log = logging.getLogger(__name__)
+
+# What CUDA and ROCm say of a GPU that this build of torch has no code for.
+_NO_KERNEL = ("no kernel image", "invalid device function")
+
+
+class UnsupportedGpu(PvitError):
+    """The installed torch cannot compute on this GPU."""
 
 
 @dataclass(frozen=True)
@@ -17,16 +28,7 @@ class Hardware:
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> Self:
         """CUDA, then MPS, then the CPU; bfloat16 only where it is not emulated."""
-        if device == "auto":
-            mps = torch.backends.mps.is_available()
-            device = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
-        if device == "cuda":
-            device = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
-        try:
-            chosen = torch.empty(1, device=device).device
-        except (RuntimeError, AssertionError) as error:
-            cause = str(error).splitlines()[0]
-            raise PvitError(f"The device {device!r} cannot be used: {cause}") from None
+        chosen = _best_device() if device == "auto" else _tried(device)
         if precision == "auto":
             precision = "bfloat16" if _has_bfloat16(chosen) else "float32"
         if precision not in ("float32", "bfloat16"):
@@ -47,6 +49,13 @@ class Hardware:
         return max(1, min(256, int(at_224 * (224 / image_size) ** 2)))
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a tensor to the device. On CUDA the copy is queued, and the CPU does not wait for it."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def keep_freed_memory() -> None:
     """Let each batch's tensors reuse the pages of the last, which saves a tenth on a CPU.
 
@@ -54,6 +63,38 @@ def keep_freed_memory() -> None:
     freed, up to 32 MiB. This shows it such a block, without touching a page.
     """
     torch.empty(2**25 - 2**16, dtype=torch.uint8)
+
+
+def _best_device() -> torch.device:
+    if torch.cuda.is_available():
+        try:
+            return _tried("cuda")
+        except UnsupportedGpu as error:
+            _warn_once(f"Using the CPU. {error}")
+    return _tried("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def _tried(device: str) -> torch.device:
+    """The device, after it has run a kernel. Allocating alone works on a GPU that is too old."""
+    if device == "cuda":
+        device = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
+    try:
+        probe = torch.ones(1, device=device)
+        probe.item()
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        if any(text in cause for text in _NO_KERNEL):
+            raise UnsupportedGpu(
+                f"torch {torch.__version__} was not built for the GPU {device}, which is too old "
+                "or too new for it. To use that GPU, install a build of torch that supports it."
+            ) from None
+        raise PvitError(f"The device {device!r} cannot be used: {cause}") from None
+    return probe.device
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -95,7 +95,6 @@ class Inference:
             done: list[dict[str, torch.Tensor]] = []
             batches = prefetch(self._load, self._batches(mine), self.runtime.workers)
             for job, index, rows, pixels, logits in batches:
-                logits = None if logits is None else logits.to(self.hardware.device)
                 outputs = run_batch(self._group(job.names), pixels, logits)
                 done.append({name: each.features for name, each in outputs.items()})
                 bar.update(len(rows))

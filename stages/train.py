@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from pvit.errors import PvitError
 from pvit.files import remove, replacing
+from pvit.memory import is_gpu_full
 from pvit.networks.spec import Curves
 from stages.catalog import Catalog
 from stages.config import Config
@@ -45,15 +46,18 @@ def run(config: Config, then_predict: bool = True) -> None:
 
 
 def _train(catalog: Catalog, name: str, ranks: Ranks) -> None:
-    import torch
-
     from stages.training.loop import train
 
     checkpoint = catalog.workspace.checkpoints / name
     try:
         network, curves = train(catalog, name, ranks, checkpoint)
-    except torch.OutOfMemoryError:
-        raise PvitError("The GPU ran out of memory. Lower train.batch_size.") from None
+    except RuntimeError as error:
+        if not is_gpu_full(error):
+            raise
+        raise PvitError(
+            "The GPU ran out of memory in training. Free some, raise train.frozen, or lower "
+            "image_size or train.batch_size."
+        ) from None
     ranks.on_first(lambda: _save(catalog, name, network, curves))
     catalog.forget()
 

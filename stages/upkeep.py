@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pvit.files import remove
+from pvit.files import remove, write_text
 from stages.catalog import Catalog
+
+# DVC warns of an empty folder at every stage that names it.
+NOTE_FILE = "nothing-trained.txt"
+NOTE = "These settings train no network.\n"
 
 
 def stale_stores(catalog: Catalog, names: Sequence[str]) -> dict[str, list[str]]:
@@ -19,11 +23,14 @@ def stale_stores(catalog: Catalog, names: Sequence[str]) -> dict[str, list[str]]
 def remove_unlisted(catalog: Catalog, root: Path, names: Sequence[str]) -> None:
     """Below `root`, keep only the named networks' folders, and in them only the listed splits."""
     root.mkdir(parents=True, exist_ok=True)
-    if catalog.config.provisional:
-        return
-    for folder in list(root.iterdir()):
-        if folder.is_dir() and folder.name not in names:
-            remove(folder)
-    for store in list(root.glob("*/*.zarr")):
-        if store.stem not in catalog.config.splits:
-            remove(store)
+    if not catalog.config.provisional:
+        for folder in list(root.iterdir()):
+            if folder.is_dir() and folder.name not in names:
+                remove(folder)
+        for store in list(root.glob("*/*.zarr")):
+            if store.stem not in catalog.config.splits:
+                remove(store)
+    if any(path.is_dir() for path in root.iterdir()):
+        remove(root / NOTE_FILE)
+    else:
+        write_text(root / NOTE_FILE, NOTE, catalog.workspace.work)

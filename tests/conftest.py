@@ -24,6 +24,20 @@ TINY = [
     "runtime.device=cpu",
     "runtime.precision=float32",
 ]
+# Enough to learn from chance: a small ViT from scratch, which cannot lean on the prior's logits.
+LEARNING = [
+    "train.trunk=scratch",
+    "train.scratch={width: 32, depth: 2, heads: 2, mlp_width: 64, patch_size: 16}",
+    "train.prior_token=false",
+    "train.viper_weight=0",
+    "train.epochs=10",
+    "train.batch_size=32",
+    "train.learning_rate=0.003",
+    "score.detectors=[energy]",
+]
+LEARNT = 80  # The least accuracy that LEARNING gives. Chance is 17%.
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits or files")
 
 
 def pytest_runtest_setup(item):
@@ -40,8 +54,9 @@ def environment(**extra):
 
 def shell(*command, cwd, check=True, **extra):
     """Run an installed command, such as `pipeline` or `dvc`, as a user would."""
+    program = shutil.which(command[0], path=environment()["PATH"])  # Windows ignores env's PATH.
     done = subprocess.run(
-        [str(part) for part in command],
+        [str(part) for part in (program or command[0], *command[1:])],
         cwd=cwd,
         env=environment(**extra),
         capture_output=True,

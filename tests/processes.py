@@ -1,10 +1,16 @@
 """What the tests that start and kill commands share."""
 
+import os
 import signal
 import subprocess
 import time
 
 from conftest import BIN, environment
+
+
+def _heed_ctrl_c():
+    """A shell's background job ignores Ctrl-C, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def start(config, *command, **extra):
@@ -16,8 +22,7 @@ def start(config, *command, **extra):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
-        # A shell's background job ignores Ctrl-C, and its children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=_heed_ctrl_c if os.name == "posix" else None,
     )
 
 

@@ -26,7 +26,11 @@ def test_the_profile_counts_products_and_attention(monkeypatch):
     assert used == ["matrix products", "attention", "copies, sums and other operators"]
 
 
-def test_the_precision_benchmark_starts_from_the_published_figures(bundled, loaded, tmp_path):
+def test_the_precision_benchmark_starts_from_the_published_figures(
+    bundled, loaded, tmp_path, monkeypatch
+):
+    scores, real = [], precision.auroc
+    monkeypatch.setattr(precision, "auroc", lambda *sides: scores.append(sides[1]) or real(*sides))
     options = Options(tmp_path, "cpu", 1, 1, bundled.workspace.bundle)
     alarms, *aurocs = precision.run(options)
     assert alarms[1] == pytest.approx(100 * loaded.manifest.test.alarms / 150, abs=0.7)
@@ -35,4 +39,7 @@ def test_the_precision_benchmark_starts_from_the_published_figures(bundled, load
     }
     expected = [published["digits"], published["noise"]]
     assert [row[1] for row in aurocs] == pytest.approx(expected, abs=0.05)
-    assert any(row[3] for row in aurocs)
+    # Rounding moves the scores. Whether that reorders any, and so moves an AUROC, is chance.
+    full, _, reduced, _ = scores
+    assert 0 < abs(reduced - full).mean() < 0.2 * full.std()
+    assert [row[3] for row in aurocs] == [row[2] - row[1] for row in aurocs]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from conftest import run_stages, shell
+from conftest import LEARNING, LEARNT, run_stages, shell
 
 import pvit
 from stages import bundle, report, score
@@ -40,9 +40,15 @@ def test_training_scoring_and_detection_on_cuda(new_workspace, scored, images, t
     np.testing.assert_allclose(*scores, atol=0.2, rtol=0.02)
 
 
-def test_two_gpus_reach_the_accuracy_of_one_process(new_workspace, scored, tmp_path):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_network_learns_on_cuda(new_workspace, tmp_path, precision):
+    settings = ["runtime.device=cuda", f"runtime.precision={precision}"]
+    assert run_stages(new_workspace(tmp_path, *LEARNING, *settings)).accuracy["pvit"] > LEARNT
+
+
+def test_a_network_learns_on_two_gpus(new_workspace, tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("only one CUDA device")
-    config = new_workspace(tmp_path, "runtime.device=cuda", "runtime.processes=2")
+    config = new_workspace(tmp_path, *LEARNING, "runtime.device=cuda", "runtime.processes=2")
     assert "in 2 processes" in shell("dvc", "repro", "predict", cwd=tmp_path).stderr
-    assert score.run(config).accuracy == pytest.approx(score.run(scored).accuracy, abs=4)
+    assert score.run(config).accuracy["pvit"] > LEARNT

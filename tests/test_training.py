@@ -7,10 +7,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from conftest import changed, run_stages
+from conftest import LEARNING, LEARNT, changed, run_stages, shell
+from devices import full_gpus
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from torch.nn.utils import parameters_to_vector
 
 from pvit.errors import PvitError
 from pvit.hardware import Hardware
@@ -18,8 +20,10 @@ from stages import train
 from stages.catalog import Catalog
 from stages.ranks import Ranks
 from stages.training import batches as batching
-from stages.training import loop
+from stages.training import loop, passes
 from stages.training.objective import Objective
+
+QUICKLY = ["train.learning_rate=0.001", "train.batch_size=64"]
 
 
 @pytest.fixture(scope="module")
@@ -62,11 +66,11 @@ def test_each_epoch_has_a_new_order(batches):
     assert order(0, 1) != order(0, 0) != order(1, 0)
 
 
-@pytest.mark.parametrize("passes", [1, 3, 8])
-def test_the_loss_equals_its_formula(scored, batches, passes):
+@pytest.mark.parametrize("count", [1, 3, 8])
+def test_the_loss_equals_its_formula(scored, batches, count):
     network, batch = Catalog(scored).network("pvit").train(), next(batches.first(8, 8))
     objective = Objective(network, scored.train.model_copy(update={"prior_dropout": 0}))
-    pieces = objective.pieces(batch, torch.Generator().manual_seed(3), passes)
+    pieces = objective.pieces(batch, torch.Generator().manual_seed(3), count)
     loss, accuracy = sum(map(objective, pieces))
     intact = network(batch.images, batch.prior_logits).logits
     order = torch.randperm(4, generator=torch.Generator().manual_seed(3))
@@ -80,15 +84,88 @@ def test_the_loss_equals_its_formula(scored, batches, passes):
     torch.testing.assert_close(accuracy, (intact.argmax(1) == batch.labels).float().mean())
 
 
-def test_a_batch_in_several_passes_trains_the_same_network(workspace, monkeypatch):
-    whole = Catalog(workspace).network("pvit")
-    shutil.rmtree(workspace.workspace.weights)
-    monkeypatch.setattr(Hardware, "batch_size", lambda *_, **__: 5)
-    train.run(workspace, then_predict=False)
-    parts = Catalog(workspace).network("pvit")
-    assert not torch.equal(parts.body.vit.norm.weight, torch.ones(64))
-    torch.testing.assert_close(parts.weight, whole.weight, atol=1e-5, rtol=0)
-    torch.testing.assert_close(parts.body.vit.norm.weight, whole.body.vit.norm.weight)
+def trained_weights(config):
+    """All that training may change, as one vector, after training from the start."""
+    shutil.rmtree(config.workspace.weights)
+    train.run(config, then_predict=False)
+    return parameters_to_vector(Catalog(config).network("pvit").parameters()).detach()
+
+
+@pytest.fixture(scope="module")
+def in_one_pass(scored, tmp_path_factory):
+    """The weights at the start, and after training with QUICKLY."""
+    root = shutil.copytree(scored.workspace.root, tmp_path_factory.mktemp("one") / "workspace")
+    config = changed(scored.at(root), *QUICKLY)
+    start = trained_weights(changed(config, *QUICKLY, "train.learning_rate=1e-30"))
+    return start, trained_weights(config)
+
+
+def assert_trained_alike(weights, start, expected):
+    moved = (expected - start).norm()
+    assert moved > 0.1
+    assert (weights - expected).norm() < 0.002 * moved
+
+
+def test_a_batch_in_several_passes_trains_the_same_network(workspace, in_one_pass, monkeypatch):
+    monkeypatch.setattr(Hardware, "batch_size", lambda *_, **__: 25)
+    assert_trained_alike(trained_weights(changed(workspace, *QUICKLY)), *in_one_pass)
+
+
+@full_gpus
+def test_a_full_gpu_trains_the_same_network_in_more_passes(
+    workspace, in_one_pass, monkeypatch, fault
+):
+    """Memory runs short in the third step, and again after that step has summed a gradient."""
+    sizes, real = [], Objective.forward
+
+    def forward(objective, piece):
+        sizes.append(len(piece.rows.labels))
+        if len(sizes) in (3, 5):
+            raise fault()
+        return real(objective, piece)
+
+    monkeypatch.setattr(Objective, "forward", forward)
+    assert_trained_alike(trained_weights(changed(workspace, *QUICKLY)), *in_one_pass)
+    assert sizes[:5] == [64, 64, 64, 32, 32]
+    assert set(sizes[5:]) == {16}
+
+
+def test_ranks_settle_their_passes_before_they_share_gradients(scored, batches, monkeypatch):
+    objective, real = Objective(Catalog(scored).network("pvit"), scored.train), Objective.forward
+
+    def forward(objective, piece):
+        if len(piece.rows.labels) > 2:
+            raise torch.OutOfMemoryError
+        return real(objective, piece)
+
+    monkeypatch.setattr(Objective, "forward", forward)
+    monkeypatch.setattr(passes.DistributedDataParallel, "__init__", lambda *_, **__: None)
+    steps = passes.Passes(objective, 1)
+    steps.distribute(next(batches.first(8, 8)))
+    assert steps.count == 4
+    assert all(each.grad is None for each in objective.parameters())
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_network_learns_from_chance(workspace, monkeypatch, precision):
+    """A CPU that lacks bfloat16 emulates it."""
+    kinds, real = set(), torch.nn.Linear.forward
+
+    def forward(layer, rows):
+        result = real(layer, rows)
+        kinds.update([result.dtype] if result.requires_grad else [])
+        return result
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", forward)
+    config = changed(workspace, *LEARNING, f"runtime.precision={precision}")
+    assert run_stages(config).accuracy["pvit"] > LEARNT
+    assert kinds == {getattr(torch, precision)}
+    assert {each.dtype for each in Catalog(config).network("pvit").parameters()} == {torch.float32}
+
+
+def test_without_learning_that_network_stays_near_chance(workspace):
+    config = changed(workspace, *LEARNING, "train.epochs=1", "train.learning_rate=0.000003")
+    assert run_stages(config).accuracy["pvit"] < 40
 
 
 def test_the_rate_rises_then_falls():
@@ -155,7 +232,16 @@ def test_zero_epochs_leave_the_priors_alone(workspace):
     assert {row.network for row in scores.rows} == {"tiny"}
     assert Catalog(workspace).has_store("pvit", "test")  # The setting was for that run alone.
     train.run(changed(workspace, "train.epochs=0").at(workspace.workspace.root))
-    assert not list(workspace.workspace.weights.iterdir())
+    assert [path.name for path in workspace.workspace.weights.iterdir()] == ["nothing-trained.txt"]
+    train.run(workspace)
+    assert [path.name for path in workspace.workspace.weights.iterdir()] == ["pvit"]
+
+
+def test_zero_epochs_give_dvc_no_empty_folder(new_workspace, tmp_path):
+    run_stages(new_workspace(tmp_path, "train.epochs=0", ood=[]), "train")
+    done = shell("dvc", "commit", "--force", "train", "predict", cwd=tmp_path)
+    assert "is empty" not in done.stdout + done.stderr
+    assert (tmp_path / "dvc.lock").read_text().count("path: artifacts/networks") == 1
 
 
 @pytest.mark.parametrize(
@@ -172,9 +258,10 @@ def test_a_failed_run_leaves_the_earlier_network(workspace, settings, message):
     assert Catalog(workspace).has_network("pvit")
 
 
-def test_a_full_gpu_names_the_setting(workspace, monkeypatch):
+@full_gpus
+def test_a_gpu_too_small_for_one_image_names_the_settings(workspace, monkeypatch, fault):
     def full(*_):
-        raise torch.OutOfMemoryError
+        raise fault()
 
     monkeypatch.setattr(Objective, "forward", full)
     with pytest.raises(PvitError, match=r"train\.batch_size"):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pvit.hardware import send
 from pvit.networks.batches import stack
 from pvit.prefetch import prefetch
 from pvit.preprocessing import Preprocessing, prepare
@@ -69,9 +70,7 @@ class Batches:
 
     def _decode(self, batches: Iterable[Sequence[Row]]) -> Iterator[Batch]:
         for batch in prefetch(self._load, batches, self.workers):
-            yield Batch(
-                *(part.to(self.device, non_blocking=self.device.type == "cuda") for part in batch)
-            )
+            yield Batch(*(send(part, self.device) for part in batch))
 
     def _load(self, rows: Sequence[Row]) -> Batch:
         images = [prepare(row.shard.read(row.position), [self.preprocessing]) for row in rows]

@@ -3,14 +3,12 @@
 import logging
 import math
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from pvit.errors import PvitError
 from pvit.hardware import Hardware
@@ -21,7 +19,8 @@ from stages.config import Train
 from stages.progress import progress
 from stages.ranks import Ranks
 from stages.training.batches import Batches
-from stages.training.objective import Objective, Piece
+from stages.training.objective import Objective
+from stages.training.passes import Passes
 from stages.training.start import starting_network
 from stores.checkpoints import load_checkpoint, save_checkpoint
 
@@ -76,12 +75,11 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
     if saved := load_checkpoint(checkpoint, inputs, network, optimiser):
         step, curves = saved.step, saved.curves
         log.info("%s: resuming at step %d of %d.", name, step, steps)
-    objective = Objective(network, settings)
-    measure: nn.Module = objective
-    if ranks.size > 1:
-        measure = DistributedDataParallel(objective, broadcast_buffers=False)
+    share = math.ceil(size / ranks.size)
     at_once = hardware.batch_size(network.spec.preprocessing.size)
-    passes = math.ceil(size // ranks.size / at_once)
+    passes = Passes(Objective(network, settings), math.ceil(size // ranks.size / at_once))
+    if ranks.size > 1:
+        passes.distribute(next(training.first(share, share)))
     place = f"{hardware}, in {ranks.size} processes" if ranks.size > 1 else hardware
     log.info("%s: %d epochs of %d steps, on %s.", name, epochs, per_epoch, place)
 
@@ -93,10 +91,8 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
                 for group in optimiser.param_groups:
                     group["lr"] = rate
                 network.train()
-                random = _generator(config.seed, step, ranks.rank)
-                pieces = objective.pieces(batch, random, passes)
                 # Reading the loss at every step would make the CPU wait for the GPU.
-                recent.append(_backward(measure, list(pieces)))
+                recent.append(passes.backward(batch, _seed(config.seed, step, ranks.rank)))
                 nn.utils.clip_grad_norm_(network.parameters(), 1.0)
                 optimiser.step()
                 optimiser.zero_grad()
@@ -109,7 +105,8 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
                 curves["train"].append({**point, **_means(recent), "learning_rate": rate})
                 recent = []
                 if ranks.rank == 0 and epoch_ended:
-                    curves["val"].append(point | _validate(network, validation, min(size, at_once)))
+                    at_once = math.ceil(share / passes.count)
+                    curves["val"].append(point | _validate(network, validation, at_once))
                 overdue = time.monotonic() - saved_at > CHECKPOINT_SECONDS
                 if ranks.rank == 0 and (epoch_ended or overdue):
                     save_checkpoint(checkpoint, inputs, step, curves, network, optimiser)
@@ -117,21 +114,9 @@ def train(catalog: Catalog, name: str, ranks: Ranks, checkpoint: Path) -> tuple[
     return network.eval(), curves
 
 
-def _backward(measure: nn.Module, pieces: list[Piece]) -> torch.Tensor:
-    """Sum the pieces' gradients and figures. Ranks exchange gradients after the last piece only."""
-    unshared = measure.no_sync if isinstance(measure, DistributedDataParallel) else nullcontext
-    figures = []
-    for piece in pieces:
-        with nullcontext() if piece is pieces[-1] else unshared():
-            own = measure(piece)
-            own[0].backward()
-        figures.append(own.detach())
-    return torch.stack(figures).sum(dim=0)
-
-
-def _generator(*key: int) -> torch.Generator:
+def _seed(*key: int) -> int:
     """Each step has its own random stream, so a checkpoint need not hold one."""
-    return torch.Generator().manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
 
 
 def _means(pairs: list[torch.Tensor]) -> dict[str, float]:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pvit.hardware import send
 from pvit.networks.network import Network
 from pvit.networks.vit import ViTBody
 from stages.config import Train
@@ -45,6 +46,7 @@ class Objective(nn.Module):
         shuffled = math.ceil(rows * settings.viper_share) if settings.viper_weight else 0
         order = torch.randperm(self.body.vit.patch_embed.num_patches, generator=random)
         keep = torch.rand(rows, 1, 1, generator=random) >= settings.prior_dropout
+        order, keep = send(order, batch.labels.device), send(keep, batch.labels.device)
         weights = 1 / rows, settings.viper_weight / max(shuffled, 1)
         for start in range(count):
             own = Batch(*(column[start::count] for column in batch))
@@ -58,9 +60,9 @@ class Objective(nn.Module):
         with network.autocast():
             tokens = body.embed(pixels)
             if shuffled:
-                tokens = torch.cat([tokens, body.embed(pixels[:shuffled], order.to(pixels.device))])
+                tokens = torch.cat([tokens, body.embed(pixels[:shuffled], order)])
             if (token := body.prior_token(prior_logits)) is not None:
-                token = token * keep.to(token.device)
+                token = token * keep
                 token = torch.cat([token, token[:shuffled]])
             features = body.finish(tokens, token)
         logits, others = network.outputs(features).logits.split([len(labels), shuffled])
