@@ -16,6 +16,7 @@ from pvit.files import replacing
 if TYPE_CHECKING:
     from pvit.bundle import Detection
     from pvit.networks.architectures import Factories
+    from stages.detect import Tally
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,8 @@ def detect(
 ) -> None:
     """Say which images are unknown, at a chosen false-alarm rate."""
     import pvit
-    from pipeline.verdicts import WRITERS, check_target, print_verdicts, printable
+    from pipeline.targets import GALLERY, VERDICTS, check_target
+    from pipeline.verdicts import WRITERS, print_verdicts
     from pvit.calibration import needed
     from stages.detect import Tally, check_paths, run
     from stages.progress import progress
@@ -85,15 +87,17 @@ def detect(
         needed(false_alarm_rate)
     if workspace and not html:
         raise PvitError("--workspace serves the gallery: give --html FILE.html too.")
+    targets = {target: kind for target, kind in ((html, GALLERY), (output, VERDICTS)) if target}
+    for target, kind in targets.items():
+        check_target(target, kind, [*paths, folder, workspace or folder])
     with ExitStack() as files:
 
-        def create(target: Path, suffixes: Sequence[str]) -> TextIO:
-            check_target(target, suffixes, paths)
+        def create(target: Path) -> TextIO:
             path = files.enter_context(replacing(target))
             return files.enter_context(path.open("w", encoding="utf-8", newline=""))
 
-        page = create(html, [".html", ".htm"]) if html else None
-        table = create(output, list(WRITERS)) if output else None
+        page = create(html) if html else None
+        table = create(output) if output else None
         loaded = pvit.load(folder, device, precision, _factories(factory))
         tally = Tally(loaded.rate(false_alarm_rate), len(loaded.calibration))
         gallery = None
@@ -116,14 +120,32 @@ def detect(
         else:
             print_verdicts(results(), loaded.classes)
             sys.stdout.flush()
+        _keep_earlier_unless_judged(tally, list(targets))
         if page and gallery:
             page.write(gallery.render(tally))
     log.info("\n".join(tally.summary()))
     if tally.faults:
-        others = f" ({len(tally.faults) - 1} more PATHs are empty or broken.)"
-        raise PvitError(printable(tally.faults[0]) + others * (len(tally.faults) > 1))
+        raise PvitError(_faults(tally))
     if fail_on_unknown and tally.verdicts["known"] < tally.verdicts.total():
         raise Exit(NOT_ALL_KNOWN)
+
+
+def _faults(tally: "Tally") -> str:
+    from pipeline.verdicts import printable
+
+    others = f" ({len(tally.faults) - 1} more PATHs are empty or broken.)"
+    return printable(tally.faults[0]) + others * (len(tally.faults) > 1)
+
+
+def _keep_earlier_unless_judged(tally: "Tally", targets: Sequence[Path]) -> None:
+    """Raise, and so write nothing, if there are no rows, or only errors to replace verdicts."""
+    if not targets or tally.verdicts["known"] or tally.verdicts["unknown"]:
+        return
+    if earlier := [str(path) for path in targets if path.exists() and path.stat().st_size]:
+        cause = _faults(tally) if tally.faults else "Each has an error; omit the output to see why."
+        raise PvitError(f"No image was judged, so this run keeps {' and '.join(earlier)}. {cause}")
+    if not tally.verdicts.total():
+        raise PvitError(_faults(tally))
 
 
 def export_onnx(
@@ -132,9 +154,9 @@ def export_onnx(
     factory: Factory = None,
 ) -> None:
     """Write a bundle as one ONNX graph, from pixels to class, score and p-value."""
-    from pipeline.verdicts import check_target
+    from pipeline.targets import ONNX, check_target
 
-    check_target(target, [".onnx"])
+    check_target(target, ONNX, [folder])
     from pvit.onnx import export
 
     export(folder, target, _factories(factory))

@@ -5,16 +5,20 @@ import gc
 import logging
 import os
 import sys
+from collections import Counter
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from pipeline import deploy
 from pipeline.options import Overrides
 from pvit.errors import PvitError
+from pvit.memory import is_gpu_full
 
 app = typer.Typer(
     help="Find the images that a classifier should not be trusted on.",
@@ -26,17 +30,35 @@ app = typer.Typer(
 log = logging.getLogger(__name__)
 
 
+class Command(TyperCommand):
+    """Refuses a second value for an option that takes one. Typer would drop the first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
+        for option, count in Counter(given).items():
+            if count > 1 and not (option.multiple or option.is_flag):
+                ctx.fail(f"{option.opts[0]} takes one value, and was given {count} times.")
+        return super().parse_args(ctx, args)
+
+
+command = partial(app.command, cls=Command)
+
+
 class Guidance(StrEnum):
     ce = "ce"
     ed = "ed"
     kl = "kl"
 
 
-@app.command()
+@command()
 def init(
     folder: Annotated[Path, Argument(metavar="DIR", help="The new workspace.")],
-    train: Annotated[str | None, Option(metavar="PATH", help="Known images, by class.")] = None,
-    test: Annotated[str | None, Option(metavar="PATH", help="Known images to test on.")] = None,
+    train: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Known images, by class. Repeatable.")
+    ] = None,
+    test: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Known images to test on. Repeatable.")
+    ] = None,
     ood: Annotated[list[str] | None, Option(metavar="NAME=PATH", help="Unknown images.")] = None,
     prior: Annotated[
         list[str] | None,
@@ -53,7 +75,7 @@ def init(
     log.info("Made the workspace %s. Run `dvc repro` in it.", folder)
 
 
-@app.command()
+@command()
 def fetch(
     names: Annotated[list[str] | None, Argument(help="Default: those in data.fetch.")] = None,
     overrides: Overrides = None,
@@ -66,7 +88,7 @@ def fetch(
         fetch.run(config, names or None)
 
 
-@app.command()
+@command()
 def pack(
     sources: Annotated[list[str] | None, Argument(help="train, test or ood-NAME.")] = None,
     overrides: Overrides = None,
@@ -79,7 +101,7 @@ def pack(
         pack.run(config, sources or None)
 
 
-@app.command()
+@command()
 def precompute_priors(
     names: Annotated[list[str] | None, Argument(help="Priors by name. Default: all.")] = None,
     overrides: Overrides = None,
@@ -92,7 +114,7 @@ def precompute_priors(
         priors.run(config, names or None)
 
 
-@app.command()
+@command()
 def train(
     predict: Annotated[bool, Option(help="Then run `pipeline predict`.")] = True,
     overrides: Overrides = None,
@@ -105,7 +127,7 @@ def train(
         train.run(config, predict)
 
 
-@app.command()
+@command()
 def predict(overrides: Overrides = None) -> None:
     """Run the trained networks over every split, into Zarr stores."""
     from pipeline.startup import workspace_settings
@@ -115,7 +137,7 @@ def predict(overrides: Overrides = None) -> None:
         predict.run(config)
 
 
-@app.command()
+@command()
 def score(
     guidance: Annotated[Guidance | None, Option(help="Show only this guidance of PViT.")] = None,
     export: Annotated[
@@ -126,15 +148,18 @@ def score(
     """Score every detector, and print AUROC and FPR95 for each OOD set."""
     from pipeline.startup import workspace_settings
     from pipeline.tables import print_scores
+    from pipeline.targets import SCORES, check_target
     from stages import score
 
     with workspace_settings(overrides) as config:
+        if export:
+            check_target(export, SCORES, config=config)
         print_scores(score.run(config), guidance or config.score.guidance)
         if export:
             score.export(config, export)
 
 
-@app.command()
+@command()
 def report(overrides: Overrides = None) -> None:
     """Write results/report.html, and its table as Markdown and LaTeX."""
     from pipeline.startup import workspace_settings
@@ -144,7 +169,7 @@ def report(overrides: Overrides = None) -> None:
         print(report.run(config))
 
 
-@app.command()
+@command()
 def open_set(
     benchmarks: Annotated[
         list[str] | None,
@@ -163,8 +188,8 @@ def open_set(
         print_open_set(open_set.run(config, benchmarks or (), known, splits))
 
 
-for command in (deploy.bundle, deploy.detect, deploy.export_onnx):
-    app.command()(command)
+for function in (deploy.bundle, deploy.detect, deploy.export_onnx):
+    command()(function)
 
 
 def main() -> None:
@@ -184,7 +209,7 @@ def main() -> None:
     except PvitError as error:
         sys.exit(f"Error: {error}")
     except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":  # Naming the class would load torch.
+        if not is_gpu_full(error):
             raise
         sys.exit(
             "Error: The GPU ran out of memory. Free some, or use the CPU with runtime.device or "

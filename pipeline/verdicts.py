@@ -4,13 +4,10 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from rich.cells import cell_len
 
-from pvit.errors import PvitError
-from pvit.images import UnreadableImage, image_format
 from stores.tables import stream_csv
 
 if TYPE_CHECKING:
@@ -64,23 +61,3 @@ WRITERS: dict[str, Callable[[TextIO, Iterable["Detection"]], None]] = {
     ".csv": _csv,
     ".jsonl": _json_lines,
 }
-
-
-def check_target(target: Path, suffixes: Iterable[str], inputs: Iterable[str] = ()) -> None:
-    """Refuse an output of the wrong kind, or one that would take the place of an input."""
-    if target.suffix.lower() not in suffixes:
-        raise PvitError(f"The name of {target} must end in {' or '.join(suffixes)}.")
-    if not target.exists():
-        return
-    if not target.is_file():
-        raise PvitError(f"{target} is not a regular file. Give another name for the output.")
-    if any(map(target.samefile, inputs)) or _is_image(target):
-        raise PvitError(f"{target} is an input or an image, and is not overwritten.")
-
-
-def _is_image(path: Path) -> bool:
-    try:
-        with path.open("rb") as stream:
-            return bool(image_format(stream.read(16)))
-    except UnreadableImage:
-        return False

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from bundles import close, examples, paths_of, scores_of
+from conftest import posix_only
 from PIL import Image
 from test_images import GREY, PIXELS, encoded, oriented, rgb
 
@@ -138,6 +139,7 @@ def test_every_kind_of_image_scores_as_its_plain_equivalent(rows, loaded, tmp_pa
         assert scores_of(loaded.detect(forms)) == expected
 
 
+@posix_only
 def test_a_bad_image_is_an_error_row_and_the_rest_go_on(detect, rows, loaded, tmp_path):
     sound = encoded(PIXELS)
     header = b"IHDR" + struct.pack(">II", 20_000, 10_001) + sound[24:29]
@@ -160,9 +162,10 @@ def test_a_bad_image_is_an_error_row_and_the_rest_go_on(detect, rows, loaded, tm
     _, out, err = detect("in/0-bad.png", "--html", "page.html")
     assert re.search(r"\nerror +in/0-bad.png  \(empty file\)", out)
     assert err == "1 image: 0 known, 0 unknown, 1 with an error.\n"
-    assert "<td>in/0-bad.png</td><td>empty file</td>" in (tmp_path / "page.html").read_text()
+    assert "<td>in/0-bad.png</td><td>empty file</td>" in (tmp_path / "page.html").read_text("utf-8")
 
 
+@posix_only
 def test_litter_is_passed_over_and_links_are_read_once(rows, tmp_path):
     litter = [".DS_Store", "Thumbs.db", "._a.jpg", "__MACOSX/a.jpg", ".ipynb_checkpoints/a.png"]
     put(tmp_path / "in", dict.fromkeys([*litter, "README", "deep/er/a.png"], encoded(PIXELS)))
@@ -172,6 +175,7 @@ def test_litter_is_passed_over_and_links_are_read_once(rows, tmp_path):
     assert [row["path"] for row in rows("in")] == ["in/deep/er/a.png", "in/linked/b.png"]
 
 
+@posix_only
 def test_names_stay_text_in_every_output(detect, rows, loaded, images, tmp_path):
     put(tmp_path, dict.fromkeys(NAMES, (images / "noise" / "0.png").read_bytes()))
     assert [row["path"] for row in rows(*NAMES)] == NAMES
@@ -196,15 +200,16 @@ def test_names_stay_text_in_every_output(detect, rows, loaded, images, tmp_path)
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["a.png", "gone\x1b.png"], r"Cannot read 'gone\x1b.png': No such file"),
-        (["a.png", ""], "Cannot read '': No such file"),
+        (["a.png", "gone\x1b.png"], r"Cannot read 'gone\x1b.png': "),
+        (["a.png", ""], "Cannot read '': "),
         (["a.png", "--false-alarm-rate", "5"], "between 0 and 1"),
         (["a.png", "--output", "a.png"], "must end in .csv or .jsonl"),
         (["a.png", "--html", "a.png"], "must end in .html"),
         (["list.csv", "--output", "list.csv"], "is not overwritten"),
         (["list.csv", "--html", "image.html"], "is not overwritten"),
         (["a.png", "--workspace", "."], "give --html"),
-        (["a.png", "--output", "list.csv"], "is no bundle"),
+        (["a.png", "--output", "list.csv"], "is not overwritten"),
+        (["a.png", "--output", "new.csv"], "is no bundle"),
     ],
 )
 def test_faults_are_found_before_the_bundle_loads(detect, tmp_path, arguments, cause):
@@ -228,7 +233,7 @@ def test_the_gallery_is_bounded_and_shows_the_nearest_training_images(
     monkeypatch.setattr(gallery, "MAX_IMAGES", 5)
     arguments = (images / "digits", "--html", "page.html", "--false-alarm-rate", 0.5)
     assert detect(*arguments)[0] == 0
-    page = (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text("utf-8")
     lowest = sorted(loaded.detect((images / "digits").iterdir()), key=lambda r: r.score)[:5]
     assert re.findall(r"<p><bdi>(.*?)</bdi>", page) == [each.path for each in lowest]
     assert "Only the 5 lowest-scoring are shown." in page
@@ -243,9 +248,9 @@ def test_the_gallery_is_bounded_and_shows_the_nearest_training_images(
 
     copy = shutil.copytree(bundled.workspace.bundle, tmp_path / "copy")
     assert detect(*arguments, "--workspace", bundled.workspace.root, bundle=copy)[0] == 0
-    assert (tmp_path / "page.html").read_text() == page
+    assert (tmp_path / "page.html").read_text("utf-8") == page
     assert detect(*arguments, bundle=copy)[0] == 0
-    assert (tmp_path / "page.html").read_text().count("<img") == 5
+    assert (tmp_path / "page.html").read_text("utf-8").count("<img") == 5
 
 
 def test_a_workspace_that_no_longer_matches_gives_no_neighbours(detect, bundled, images, tmp_path):
@@ -256,7 +261,7 @@ def test_a_workspace_that_no_longer_matches_gives_no_neighbours(detect, bundled,
     code, _, err = detect(*arguments, bundle=root / "artifacts" / "bundle")
     assert code == 0
     assert "will show no training images" in err
-    assert (tmp_path / "page.html").read_text().count("<img") == 1
+    assert (tmp_path / "page.html").read_text("utf-8").count("<img") == 1
     code, _, err = detect(*arguments, "--workspace", root)
     assert code == 1
     assert "is stale" in err

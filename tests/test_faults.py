@@ -4,15 +4,14 @@ import errno
 import os
 import random
 import re
-import resource
 import shutil
 import signal
 import time
 from contextlib import contextmanager
 
 import pytest
-import torch
-from conftest import run_stages, shell
+from conftest import posix_only, run_stages, shell
+from devices import full_gpus
 from processes import parts, start, wait_for
 
 from pvit.errors import PvitError
@@ -88,6 +87,7 @@ def test_damaged_scores_are_computed_again(workspace):
 @contextmanager
 def no_room(limit):
     """Real writes fail past `limit` bytes a file, as they do on a full disk."""
+    resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
     try:
@@ -125,6 +125,7 @@ exit $status
 """
 
 
+@posix_only
 @pytest.mark.slow
 @pytest.mark.parametrize(("command", "change"), WRITERS)
 def test_a_file_system_with_no_block_left(workspace, tmp_path, command, change):
@@ -137,6 +138,7 @@ def test_a_file_system_with_no_block_left(workspace, tmp_path, command, change):
     assert snapshot(workspace.at(tmp_path / "afterwards")) == snapshot(workspace)
 
 
+@posix_only
 @pytest.mark.parametrize(("command", "change"), WRITERS)
 def test_a_read_only_workspace_is_named(workspace, command, change):
     before, root = snapshot(workspace), workspace.workspace.root
@@ -174,6 +176,7 @@ def test_a_second_command_waits(workspace):
     assert "AUROC" in second.communicate()[0] and second.returncode == 0
 
 
+@posix_only
 def test_ctrl_c_and_sigkill_lose_no_finished_work(new_workspace, scored, tmp_path):
     config = new_workspace(tmp_path)
     pack.run(config)
@@ -196,6 +199,7 @@ def test_ctrl_c_and_sigkill_lose_no_finished_work(new_workspace, scored, tmp_pat
     assert snapshot(config) == snapshot(scored)
 
 
+@posix_only
 @pytest.mark.slow
 def test_thirty_kills_at_random_moments(new_workspace, tmp_path):
     """Each `dvc repro` is killed a random time after it starts to write, until one gets through."""
@@ -235,9 +239,10 @@ def test_thirty_kills_at_random_moments(new_workspace, tmp_path):
         ("score", "score.bootstrap=7", "pvit.detectors.statistics.Bank.add"),
     ],
 )
-def test_a_full_gpu_is_named(workspace, cli, monkeypatch, command, change, failing):
+@full_gpus
+def test_a_full_gpu_is_named(workspace, cli, monkeypatch, command, change, failing, fault):
     def full(*_):
-        raise torch.OutOfMemoryError
+        raise fault()
 
     before = snapshot(workspace)
     monkeypatch.setattr(failing, full)
