@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from PIL import Image
 
 from pvit.errors import PvitError
@@ -12,6 +13,7 @@ from stages.open_set.protocol import CLASS_COUNTS, published_trials, seeded_tria
 from stages.training import loop
 
 QUICK = ["data.calibration_share=0.2", "score.detectors=[energy]", "train.batch_size=32"]
+SIDES = ("test", "ood-others")
 
 
 def test_the_published_splits_are_whole():
@@ -52,6 +54,20 @@ def test_no_unknown_class_reaches_any_fit(new_workspace, images, tmp_path, monke
         assert after[key] == pytest.approx(figures, abs=0.05)
 
 
+def test_unlabelled_test_images_are_on_neither_side(new_workspace, images, tmp_path, cli):
+    paths = sorted((images / "test").glob("*/*"))
+    labels = [path.parent.name if number % 5 else "" for number, path in enumerate(paths)]
+    rows = "".join(f"{path},{label}\n" for path, label in zip(paths, labels, strict=True))
+    (tmp_path / "test.csv").write_text(f"path,label\n{rows}")
+    options = {"test": str(tmp_path / "test.csv"), "ood": []}
+    root = new_workspace(tmp_path / "w", *QUICK, "train.epochs=0", **options).workspace.root
+    code, _, error = cli(root, "open-set", "--known", 4, "--splits", 1)
+    assert code == 0 and "30 test images have no class" in error
+    (stores,) = root.glob(".work/open-set/*/artifacts/priors/tiny")
+    sizes = [zarr.open_group(stores / f"{name}.zarr")["paths"].shape for name in SIDES]
+    assert sizes == [(4 * 20,), (2 * 20,)]
+
+
 def test_splits_that_share_classes_share_their_work(new_workspace, tmp_path, monkeypatch, cli):
     random = np.random.default_rng(0)
     for name, classes, count in (("train", 10, 40), ("test", 10, 4), ("hundred", 100, 1)):
@@ -62,9 +78,12 @@ def test_splits_that_share_classes_share_their_work(new_workspace, tmp_path, mon
             pixels.flat[number % 64] = 255
             Image.fromarray(pixels).save(path)
     paths = {name: str(tmp_path / name) for name in ("train", "test")}
-    config = new_workspace(
-        tmp_path / "w", *QUICK, ood=[f"cifar100={tmp_path / 'hundred'}"], **paths
-    )
+    rows = "".join(f"{number:03}/0.png,{number:03}\n" for number in range(100))
+    (tmp_path / "hundred.csv").write_text(f"path,label\n{rows}")
+    monkeypatch.chdir(tmp_path)
+    listed = ["cifar100=hundred.csv"]
+    config = new_workspace(tmp_path / "w", *QUICK, "data.root=hundred", ood=listed, **paths)
+    assert config.data.root == "../hundred"
     trained, frozen, real_train, real_run = [], [], loop.train, inference.run_batch
     monkeypatch.setattr(loop, "train", lambda *given: trained.append(1) or real_train(*given))
 

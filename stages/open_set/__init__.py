@@ -25,7 +25,6 @@ from stages.open_set.protocol import (
     seeded_trials,
 )
 from stores.scores import AUTO, Scores
-from stores.sources import read_source
 from stores.tables import write_csv
 
 log = logging.getLogger(__name__)
@@ -62,6 +61,9 @@ def run(
     classes = catalog.splits(["train", "test"])["train"].classes
     if not catalog.split("test").classes:
         raise PvitError("Open-set recognition needs test images in class folders.")
+    shards = catalog.split("test").shards
+    if unlabelled := sum(label < 0 for shard in shards for label in shard.index().labels):
+        log.info("%d test images have no class, so they are left out.", unlabelled)
     trials = [
         trial
         for name in dict.fromkeys(benchmarks)
@@ -88,13 +90,15 @@ def run(
 
 def _outside_classes(config: Config) -> dict[str, int]:
     """The position of each CIFAR-100 image's class, by its path. Packing drops OOD labels."""
-    if not (text := config.data.ood.get(OUTSIDE_SET)):
+    if OUTSIDE_SET not in config.data.ood:
         raise PvitError(f"CIFAR+N needs CIFAR-100's test images as the OOD set `{OUTSIDE_SET}`.")
-    root = config.path(config.data.root) if config.data.root else None
-    labels = {item.path: item.label or "" for item in read_source(config.path(text), text, root)}
+    items = pack.open_images(config, f"ood-{OUTSIDE_SET}").items()
+    labels = {item.path: item.label or "" for item in items}
     classes = {name: position for position, name in enumerate(sorted(set(labels.values())))}
     if len(classes) != OUTSIDE_CLASSES:
-        raise PvitError(f"{text} must hold {OUTSIDE_CLASSES} class folders, not {len(classes)}.")
+        raise PvitError(
+            f"The OOD set `{OUTSIDE_SET}` must hold {OUTSIDE_CLASSES} classes, not {len(classes)}."
+        )
     return {path: classes[label] for path, label in labels.items()}
 
 

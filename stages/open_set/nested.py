@@ -50,11 +50,15 @@ def nested_config(config: Config, known: Sequence[str], unknown_sets: Sequence[s
 
 
 def pack_nested(catalog: Catalog, nested: Config, known: Sequence[str]) -> None:
-    """The unknown classes' training images are left behind here, so no later step can see them."""
+    """The unknown classes' training images are left behind here, so no later step can see them.
+
+    So are test images without a class, which may be of either side.
+    """
+    labelled = (item for item in items_of(catalog, ["test"]) if item.label is not None)
     streams = {
         "train": (item for item in items_of(catalog, TRAINING_SPLITS) if item.label in known),
         "test": (item for item in items_of(catalog, ["test"]) if item.label in known),
-        f"ood-{OTHERS}": (item for item in items_of(catalog, ["test"]) if item.label not in known),
+        f"ood-{OTHERS}": (item for item in labelled if item.label not in known),
         f"ood-{OUTSIDE_SET}": items_of(catalog, [f"ood-{OUTSIDE_SET}"]),
     }
     for source in nested.sources:
