@@ -34,8 +34,9 @@ data:
   new_to_priors: false
   # Share of the training images that chooses the head's penalty and the detector.
   val_share: 0.1
-  # Share of the training images that sets the threshold, and serves nothing else.
-  calibration_share: 0.1
+  # Share of the training images that sets the threshold, and serves nothing else. Unset: a tenth,
+  # or up to a quarter to reach 45 images. It always grows to what the rate needs.
+  calibration_share: null
   # Share of the training images that becomes `test` when no test images are given.
   test_share: 0.2
   # Images in a shard, and so rows in a Zarr chunk.

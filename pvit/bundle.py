@@ -202,7 +202,7 @@ def load(
                 name: Network.load(folder / inner, REMEDY, factories)
                 for name, inner in manifest.folders.items()
             }
-        detector = Combination.from_state(manifest.choice.terms, _read(folder / DETECTOR_FILE))
+        detector = Combination.from_state(manifest.choice, _read(folder / DETECTOR_FILE))
         calibration = _read(folder / CALIBRATION_FILE).get("scores", torch.empty(0))
     except SafetensorError:
         raise StaleError(folder, "holds a file that is no safetensors file", REMEDY) from None

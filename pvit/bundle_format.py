@@ -4,10 +4,12 @@ No file's name comes from the JSON: networks lie in numbered folders.
 """
 
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from pvit.calibration import rate_interval
 from pvit.errors import PvitError
 from pvit.files import file_digest
 from pvit.manifest import Manifest, StaleError
@@ -42,6 +44,32 @@ class FalseAlarms(BaseModel):
     low: float
     high: float
 
+    @classmethod
+    def of(cls, flagged: np.ndarray) -> Self:
+        alarms, images = int(flagged.sum()), len(flagged)
+        low, high = rate_interval(alarms, images)
+        return cls(alarms=alarms, images=images, low=low, high=high)
+
+    def __str__(self) -> str:
+        if not self.images:
+            return "not measured, since every test image has a copy among the training images"
+        return (
+            f"{self.alarms:,} of {self.images:,}, {self.alarms / self.images:.1%} "
+            f"(95% interval {self.low:.1%} to {self.high:.1%})"
+        )
+
+
+class Threshold(BaseModel):
+    """The images that set the threshold."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    split: Literal["calibration", "test"]
+    rows: list[int]
+    """In that split's stores, whose `paths` name them."""
+    reason: str | None = None
+    """Why `calibration` could not."""
+
 
 class BundleManifest(Manifest):
     choice: Choice
@@ -51,7 +79,10 @@ class BundleManifest(Manifest):
     false_alarm_rate: float = Field(gt=0, lt=1)
     calibration_images: int
     test: FalseAlarms
-    """At `false_alarm_rate`, on the images of `test` that did not set the threshold."""
+    """At `false_alarm_rate`, on the groups in `test` that did not set the threshold."""
+    test_by_class: dict[str, FalseAlarms] = Field(default_factory=dict)
+    threshold: Threshold | None = None
+    """Format version 1 did not record it."""
     files: dict[str, str]
 
     @model_validator(mode="after")

@@ -1,31 +1,58 @@
 """A weighted sum of standardised scores, from one network or several."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from pvit.detectors import Detector, create, score_all
+from pvit.detectors.numerics import unit
 from pvit.outputs import Outputs
-from pvit.terms import Term
+from pvit.terms import Choice, Term
+
+FLOOR = "floor"
+
+
+class Floor(nn.Module):
+    """The least score of a row: `max(directions · z / ‖z‖ + offsets)` over the rare classes."""
+
+    directions: Tensor
+    offsets: Tensor
+
+    def __init__(self, directions: Tensor, offsets: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("directions", directions)
+        self.register_buffer("offsets", offsets)
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return (unit(features) @ self.directions.T + self.offsets).amax(dim=1)
 
 
 class Combination(nn.Module):
-    """`Σ weight · (score − mean) / deviation` over its terms, each with a fitted detector."""
+    """`Σ weight · (score − mean) / deviation` over its terms, each with a fitted detector.
 
-    def __init__(self, terms: Sequence[Term], detectors: Sequence[Detector]) -> None:
+    A `floor` reads the features of `floor_network`, and lifts the sum where it is higher.
+    """
+
+    def __init__(
+        self,
+        terms: Sequence[Term],
+        detectors: Sequence[Detector],
+        floor: Floor | None = None,
+        floor_network: str = "",
+    ) -> None:
         super().__init__()
         self.terms, self.detectors = list(terms), list(detectors)
         self.members = nn.ModuleList(detectors)
+        self.floor, self.floor_network = floor, floor_network
 
     def forward(self, outputs: Mapping[str, Outputs]) -> Tensor:
         """Scores (N,) from each network's outputs, in a form that ONNX export can trace."""
-        parts = []
-        for term, detector in zip(self.terms, self.detectors, strict=True):
-            own = outputs[term.network]
-            parts.append(term.scale(detector(own.logits, own.features, own.prior_logits)))
-        return torch.stack(parts).sum(dim=0)
+        rows = (outputs[term.network] for term in self.terms)
+        pairs = zip(self.detectors, rows, strict=True)
+        return self._total((d(r.logits, r.features, r.prior_logits) for d, r in pairs), outputs)
 
     def score(self, outputs: Mapping[str, Outputs]) -> Tensor:
         """The same scores, with checks, in blocks, and sharing work between detectors."""
@@ -34,21 +61,28 @@ class Combination(nn.Module):
             network: score_all({t.detector: d for t, d in pairs if t.network == network}, own)
             for network, own in outputs.items()
         }
-        parts = [term.scale(scores[term.network][term.detector]) for term in self.terms]
-        return torch.stack(parts).sum(dim=0)
+        return self._total((scores[term.network][term.detector] for term in self.terms), outputs)
+
+    def _total(self, scores: Iterable[Tensor], outputs: Mapping[str, Outputs]) -> Tensor:
+        parts = [term.scale(own) for term, own in zip(self.terms, scores, strict=True)]
+        total = torch.stack(parts).sum(dim=0)
+        if self.floor is None:
+            return total
+        return total.maximum(self.floor(outputs[self.floor_network].features).to(total))
 
     def state(self) -> dict[str, Tensor]:
         """The fitted tensors, for one safetensors file."""
-        return {
-            f"{number}/{key}": tensor.cpu()
-            for number, detector in enumerate(self.detectors)
-            for key, tensor in detector.state().items()
-        }
+        parts = {str(number): detector.state() for number, detector in enumerate(self.detectors)}
+        parts |= {} if self.floor is None else {FLOOR: self.floor.state_dict()}
+        return {f"{part}/{key}": t.cpu() for part in parts for key, t in parts[part].items()}
 
     @classmethod
-    def from_state(cls, terms: Sequence[Term], state: Mapping[str, Tensor]) -> Self:
+    def from_state(cls, choice: Choice, state: Mapping[str, Tensor]) -> Self:
         def own(prefix: str) -> dict[str, Tensor]:
             return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
+        terms, floor = choice.terms, own(f"{FLOOR}/")
         loaded = [create(term.detector).load_state(own(f"{n}/")) for n, term in enumerate(terms)]
+        if choice.rare and floor:
+            return cls(terms, loaded, Floor(**floor), choice.rare.network)
         return cls(terms, loaded)

@@ -31,6 +31,19 @@ class Term(BaseModel):
         return (scores - self.mean) * (self.weight / self.deviation)
 
 
+class RareClasses(BaseModel):
+    """Classes with so few training images that nearness to their mean also counts as known."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    images: dict[str, int]
+    """Each one's number of different training images."""
+    network: str
+    level: float
+    spread: float
+    """The 5th percentile and the deviation of the terms' sum on known images."""
+
+
 class Choice(Manifest):
     """The detector that is deployed, and that the results call `auto`."""
 
@@ -38,6 +51,7 @@ class Choice(Manifest):
     classifier: str
     """The network whose prediction is an image's class."""
     reason: str
+    rare: RareClasses | None = None
 
     @property
     def formula(self) -> str:

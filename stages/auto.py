@@ -10,10 +10,12 @@ import torch
 from pvit.combination import Combination
 from pvit.detectors import create
 from pvit.errors import PvitError
-from pvit.terms import Choice, Term
+from pvit.fitting.rare import rare_classes
+from pvit.terms import Choice, RareClasses, Term
 from stages.catalog import Catalog
 from stages.config import Config
 from stages.fitting import Fitter
+from stages.groups import counted_rows
 from stages.head import Sample, collect
 from stages.holdout import LEAST_CLASSES, Evidence, Ranking, rank_candidates
 from stages.scoring_inputs import choice_inputs
@@ -57,6 +59,26 @@ def choose(catalog: Catalog, fitter: Fitter) -> Choice:
         terms=terms,
         classifier=_classifier(catalog, terms),
         reason=reason,
+        rare=_rare(catalog, fitter, terms),
+    )
+
+
+def _rare(catalog: Catalog, fitter: Fitter, terms: list[Term]) -> RareClasses | None:
+    """A detector that the user names stays as published, so only `auto` spares rare classes."""
+    config = catalog.config
+    if config.bundle.detector != "auto" or not config.has_train:
+        return None
+    train = catalog.split("train")
+    labels = train.labels(train.classes)[counted_rows(config, train)]
+    counts = np.bincount(labels, minlength=len(train.classes))
+    if not len(positions := rare_classes(counts)):
+        return None
+    known = fitter.combined_scores(fitter.combination(terms), "val")
+    return RareClasses(
+        images={train.classes[position]: counts[position] for position in positions},
+        network=next(term.network for term in terms if term.network in config.priors),
+        level=np.quantile(known, 0.05),
+        spread=known.std(),
     )
 
 
@@ -85,14 +107,14 @@ def _rank_frozen(catalog: Catalog, fitter: Fitter) -> tuple[Ranking, str]:
         return {}, too_few
     # Among very many classes a seeded draw stands for all, which bounds the time and the memory.
     drawn = np.sort(np.random.default_rng(config.seed).permutation(classes)[:HOLDOUT_CLASSES])
-    evidence = {
-        name: Evidence(
-            _sample(catalog.store(name, "train"), drawn),
-            _sample(catalog.store(name, "val"), drawn),
-            fitter.head(name).take(drawn) if catalog.manifest(name).own_head else None,
-        )
-        for name in config.priors
-    }
+    names = [catalog.split("train").classes[position] for position in drawn]
+    evidence = {}
+    for name in config.priors:
+        manifest = catalog.manifest(name)
+        own = np.array([manifest.spec.classes.index(each) for each in names])
+        train, val = (_sample(catalog.store(name, split), own) for split in ("train", "val"))
+        head = fitter.head(name).take(own) if manifest.own_head else None
+        evidence[name] = Evidence(train, val, head)
     return rank_candidates(evidence, len(drawn), config.seed), too_few
 
 

@@ -9,11 +9,10 @@ from pvit.bundle_format import (
     CALIBRATION_FILE,
     DETECTOR_FILE,
     BundleManifest,
-    FalseAlarms,
     digests,
     network_folder,
 )
-from pvit.calibration import check_rate, p_values, rate_interval
+from pvit.calibration import check_rate
 from pvit.errors import PvitError
 from pvit.files import fingerprint, replacing
 from pvit.networks.spec import WEIGHTS_FILE
@@ -21,13 +20,11 @@ from pvit.terms import Choice
 from stages.catalog import Catalog
 from stages.config import Config
 from stages.scoring_inputs import choice_inputs
+from stages.threshold import KNOWN_SPLITS, calibrated, check_own_classifier
 from stores.scores import CHOICE_FOLDER, REMEDY
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from pvit.combination import Combination
-    from stages.fitting import Fitter
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +39,12 @@ def run(config: Config) -> BundleManifest | None:
         return None
     rate = config.bundle.false_alarm_rate
     check_rate(rate, catalog.split("calibration").rows)
+    for name in config.priors:
+        if catalog.manifest(name).own_head:
+            check_own_classifier(catalog, name)
     choice = Choice.read(workspace.scores / CHOICE_FOLDER, REMEDY, choice_inputs(catalog))
     stores = [
-        catalog.store_inputs(name, split)
-        for name in choice.networks
-        for split in ("calibration", "test")
+        catalog.store_inputs(name, split) for name in choice.networks for split in KNOWN_SPLITS
     ]
     inputs = fingerprint(choice.model_dump(mode="json"), stores, rate)
     if manifest := _current(workspace.bundle, inputs):
@@ -67,56 +65,34 @@ def _current(folder: Path, inputs: str) -> BundleManifest | None:
 
 
 def _write(folder: Path, catalog: Catalog, choice: Choice, inputs: str) -> BundleManifest:
+    import torch
     from safetensors.torch import save
 
     from stages.fitting import Fitter
-    from stages.threshold import unseen_scores
 
-    fitter, rate = Fitter(catalog), catalog.config.bundle.false_alarm_rate
-    detector = fitter.combination(choice.terms)
+    fitter = Fitter(catalog)
+    detector = fitter.combination(choice.terms, choice.rare)
     networks = _needed_networks(catalog, choice, detector)
-    scores = (_scores(fitter, detector, split) for split in ("calibration", "test"))
-    calibration, test = unseen_scores(catalog, networks, *scores)
-    calibration = calibration.sort().values
-    alarms = int((p_values(calibration, test) <= rate).sum())
-    low, high = rate_interval(alarms, len(test))
-    if low > 1.5 * rate:
-        log.warning(
-            "`test` raises clearly more false alarms than the chosen rate. Its images differ from "
-            "the training images, or a prior was trained on those."
-        )
-
+    result = calibrated(catalog, {n: fitter.combined_scores(detector, n) for n in KNOWN_SPLITS})
+    result.check()
     for number, name in enumerate(networks):
         _copy_network(catalog, name, network_folder(folder, number))
     (folder / DETECTOR_FILE).write_bytes(save(detector.state()))
-    (folder / CALIBRATION_FILE).write_bytes(save({"scores": calibration}))
+    (folder / CALIBRATION_FILE).write_bytes(save({"scores": torch.from_numpy(result.scores)}))
     manifest = BundleManifest(
         fingerprint=inputs,
         choice=choice,
         networks=networks,
         classes=catalog.manifest(choice.classifier).spec.classes,
-        false_alarm_rate=rate,
-        calibration_images=len(calibration),
-        test=FalseAlarms(alarms=alarms, images=len(test), low=low, high=high),
+        false_alarm_rate=catalog.config.bundle.false_alarm_rate,
+        calibration_images=len(result.scores),
+        threshold=result.threshold,
+        test=result.test,
+        test_by_class=result.by_class,
         files=digests(folder, len(networks)),
     )
     manifest.write(folder)
     return manifest
-
-
-def _scores(fitter: "Fitter", detector: "Combination", split: str) -> "Tensor":
-    import torch
-
-    from stages.fitting import OnDevice
-
-    names = list(dict.fromkeys(term.network for term in detector.terms))
-    stores = [fitter.catalog.store(name, split) for name in names]
-    chunks = zip(*(OnDevice(store, fitter.hardware) for store in stores), strict=True)
-    scores = torch.cat([detector.score(dict(zip(names, c, strict=True))).cpu() for c in chunks])
-    if not (finite := scores.isfinite()).all():
-        path = stores[0].column("paths")[int(finite.int().argmin())]
-        raise PvitError(f"The detector gave NaN or infinity for {path}.")
-    return scores
 
 
 def _needed_networks(catalog: Catalog, choice: Choice, detector: "Combination") -> list[str]:

@@ -92,8 +92,9 @@ class Data(Section):
     the threshold, and no test images are needed."""
     val_share: OpenShare = 0.1
     """Share of the training images that chooses the head's penalty and the detector."""
-    calibration_share: OpenShare = 0.1
-    """Share of the training images that sets the threshold, and serves nothing else."""
+    calibration_share: OpenShare | None = None
+    """Share of the training images that sets the threshold, and serves nothing else. Unset: a
+    tenth, or up to a quarter to reach 45 images. It always grows to what the rate needs."""
     test_share: OpenShare = 0.1
     """Share of the training images that becomes `test` when no test images are given."""
     shard_size: Count = 256

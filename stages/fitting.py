@@ -6,14 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 from safetensors import safe_open
 
-from pvit.combination import Combination
+from pvit.combination import Combination, Floor
 from pvit.detectors import Detector, Reference, create, fit_all, score_all
 from pvit.errors import PvitError
+from pvit.fitting.rare import fit_floor
 from pvit.hardware import Hardware
 from pvit.networks.spec import WEIGHTS_FILE
 from pvit.outputs import Head, Outputs
-from pvit.terms import Term
+from pvit.terms import RareClasses, Term
 from stages.catalog import Catalog
+from stages.groups import counted_rows
+from stages.head import collect
 from stages.progress import progress
 from stores.outputs import Store
 
@@ -70,12 +73,40 @@ class Fitter:
     def forget(self, network: str) -> None:
         self._fitted.pop(network, None)
 
-    def combination(self, terms: Sequence[Term]) -> Combination:
+    def combination(self, terms: Sequence[Term], rare: RareClasses | None = None) -> Combination:
         for network in dict.fromkeys(term.network for term in terms):
             _, reasons = self.fit(network, [t.detector for t in terms if t.network == network])
             if reasons:
                 raise PvitError(f"On {network}, {next(iter(reasons.values()))}")
-        return Combination(terms, [self._fitted[term.network][term.detector] for term in terms])
+        detectors = [self._fitted[term.network][term.detector] for term in terms]
+        if rare is None:
+            return Combination(terms, detectors)
+        combination = Combination(terms, detectors, self._floor(rare), rare.network)
+        return combination.to(self.hardware.scoring_device)
+
+    def _floor(self, rare: RareClasses) -> Floor | None:
+        split, store = self.catalog.split("train"), self.catalog.store(rare.network, "train")
+        labels, rows = np.full(split.rows, -1), counted_rows(self.catalog.config, split)
+        labels[rows] = split.labels(split.classes)[rows]
+        chunks = (
+            {"features": store.read("features", number), "labels": own}
+            for number, own in enumerate(
+                np.split(labels, range(0, split.rows, split.shard_size)[1:])
+            )
+        )
+        positions = np.array([split.classes.index(name) for name in rare.images])
+        return fit_floor(*collect(chunks, len(split.classes)), positions, rare.level, rare.spread)
+
+    def combined_scores(self, detector: Combination, split: str) -> np.ndarray:
+        names = list(dict.fromkeys(term.network for term in detector.terms))
+        stores = [self.catalog.store(name, split) for name in names]
+        chunks = zip(*(OnDevice(store, self.hardware) for store in stores), strict=True)
+        parts = (detector.score(dict(zip(names, chunk, strict=True))) for chunk in chunks)
+        scores = np.concatenate([part.cpu().numpy() for part in parts])
+        if not (finite := np.isfinite(scores)).all():
+            path = stores[0].column("paths")[finite.argmin()]
+            raise PvitError(f"The detector gave NaN or infinity for {path}.")
+        return scores
 
     def scores(
         self, network: str, split: str, detectors: Mapping[str, Detector]

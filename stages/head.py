@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 from torch import Tensor
 
+from pvit.fitting.rare import typical_size
 from pvit.outputs import Head
 from stages.progress import progress
 from stores.outputs import Chunk
@@ -54,10 +55,13 @@ def fit_head(train: Sample, val: Sample, classes: int) -> Head:
     known, truth = map(torch.from_numpy, val.take(np.isin(val.labels, train.labels)))
     # A class's gradient shrinks with its share of the rows, so many classes need a finer tolerance.
     options = {"maxiter": 200, "gtol": min(1e-3, 0.1 / len(present))}
+    counts = labels.bincount()
+    # A class with under half the typical number of rows counts as if it had that many.
+    weights = (typical_size(counts.numpy()) / 2 / counts).clamp_min(1).to(rows.dtype)
     solution = np.zeros(len(present) * rows.shape[1])
     fits: list[tuple[float, Head]] = []
     for penalty in progress("fit a head", PENALTIES, unit="penalties"):
-        data = (rows, labels, penalty)
+        data = (rows, labels, weights, penalty)
         solution = minimize(_loss, solution, data, "L-BFGS-B", jac=True, options=options).x
         table = torch.from_numpy(solution).float().view(len(present), -1)
         head = Head(torch.zeros(classes, len(centre)), torch.zeros(classes))
@@ -70,9 +74,9 @@ def fit_head(train: Sample, val: Sample, classes: int) -> Head:
 
 
 def _loss(
-    solution: np.ndarray, rows: Tensor, labels: Tensor, penalty: float
+    solution: np.ndarray, rows: Tensor, labels: Tensor, weights: Tensor, penalty: float
 ) -> tuple[float, np.ndarray]:
-    """`(Σ cross-entropy + ‖W‖² / 2C) / N` and its gradient. The rows end in 1, for the bias.
+    """`(Σ weight · cross-entropy + ‖W‖² / 2C) / N` and its gradient. Rows end in 1, for the bias.
 
     In blocks that stay in the cache, on all cores: scikit-learn's softmax takes one.
     """
@@ -81,8 +85,8 @@ def _loss(
     loss = float((gradient * table).sum()) / 2
     for block, truth in zip(rows.split(BLOCK_ROWS), labels.split(BLOCK_ROWS), strict=True):
         errors = (block @ table.T).log_softmax(dim=1)
-        loss += float(F.nll_loss(errors, truth, reduction="sum"))
+        loss += float(F.nll_loss(errors, truth, weights, reduction="sum"))
         errors.clamp_min_(-50).exp_()  # Subnormal numbers would slow the product down.
         errors[torch.arange(len(truth)), truth] -= 1
-        gradient.addmm_(errors.T, block)
+        gradient.addmm_(errors.mul_(weights[truth, None]).T, block)
     return loss / len(rows), gradient.flatten().double().numpy() / len(rows)

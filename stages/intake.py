@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -39,6 +39,7 @@ def _screen(batch: list[Item]) -> list[Item]:
 class Row(NamedTuple):
     path: str
     label: str | None
+    group: str | None
     digest: str
     offset: int
     size: int
@@ -53,7 +54,7 @@ class Spool:
         table.executescript("""
             PRAGMA journal_mode = OFF;
             PRAGMA synchronous = OFF;
-            CREATE TABLE images (path, label, digest, offset, size, rank);
+            CREATE TABLE images (path, label, given_group, digest, offset, size, rank);
             CREATE INDEX shuffled ON images (rank);
             BEGIN;
         """)
@@ -61,25 +62,25 @@ class Spool:
     def add(self, item: Item) -> None:
         digest = content_digest(item.data)
         rank = hashlib.sha256(f"{self._seed}:{digest}".encode()).digest()[:16]
-        row = (item.path, item.label, digest, self._images.tell(), len(item.data), rank)
-        self._table.execute("INSERT INTO images VALUES (?, ?, ?, ?, ?, ?)", row)
+        place = (self._images.tell(), len(item.data))
+        row = (item.path, item.label, item.group, digest, *place, rank)
+        self._table.execute("INSERT INTO images VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         self._images.write(item.data)
 
     def in_order(self) -> Iterator[Row]:
         return self._rows("rowid")
 
-    def shuffled(self) -> Iterator[list[Row]]:
-        """Groups of identical images, in an order that only the seed and their bytes decide."""
-        for _, copies in groupby(self._rows("rank, rowid"), key=lambda row: row.digest):
-            yield list(copies)
+    def shuffled(self) -> Iterator[Row]:
+        """In an order that only the seed and the images' bytes decide. Identical ones adjoin."""
+        return self._rows("rank, rowid")
 
-    def read(self, row: Row) -> bytes:
+    def item(self, row: Row) -> Item:
         self._images.seek(row.offset)
-        return self._images.read(row.size)
+        return Item(row.path, row.label, self._images.read(row.size), group=row.group)
 
     def _rows(self, order: str) -> Iterator[Row]:
-        query = f"SELECT path, label, digest, offset, size FROM images ORDER BY {order}"
-        return map(Row._make, self._table.execute(query))
+        columns = "path, label, given_group, digest, offset, size"
+        return map(Row._make, self._table.execute(f"SELECT {columns} FROM images ORDER BY {order}"))
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from pvit.files import fingerprint, remove, write_text
 from pvit.manifest import StaleError
 from stages import class_names, fetch, splits
 from stages.config import Config
+from stages.groups import compare_test
 from stages.packing import pack_items, settings
-from stores.shards import REMEDY, SourceManifest, Split, repeated
+from stores.shards import REMEDY, SourceManifest, Split
 from stores.sources import Location, PassedOver, Several, open_source
 
 log = logging.getLogger(__name__)
@@ -96,10 +97,8 @@ def open_images(config: Config, name: str) -> Several:
 def _pack(config: Config, name: str, source: Several) -> None:
     listing = _listing(source)
     manifest = _current(config, name, listing)
-    if manifest and _is_sound(manifest, config, name):
-        if name == "train":
-            sizes = {split: sum(r.rows for r in rows) for split, rows in manifest.splits.items()}
-            splits.check_sizes(sizes, manifest.rows, len(manifest.classes), config)
+    suits_rate = manifest and (name != "train" or splits.suits_rate(manifest, config))
+    if manifest and suits_rate and _is_sound(manifest, config, name):
         log.info(f"{name}: the shards are current.")
         return
     other = _counterpart(config, name)
@@ -118,7 +117,7 @@ def _pack(config: Config, name: str, source: Several) -> None:
     if other:
         train, test = (manifest, other) if name == "train" else (other, manifest)
         class_names.check_test_classes(train.classes, test.classes)
-        _report_overlap(train, test, config)
+        _report_overlap(test, config)
 
 
 def _listing(source: Several) -> str:
@@ -179,20 +178,21 @@ def _check_early(
     counts = {label: count for label, count in census.items() if label is not None and count}
     if name == "train":
         class_names.check_classes(census, config.sources[name])
-        splits.plan(counts, config)
+        splits.splitter(config).sizes(sum(counts.values()), len(counts))
         class_names.check_test_classes(counts, other.classes if other else [])
     elif other:
         class_names.check_test_classes(other.classes, counts)
 
 
-def _report_overlap(train: SourceManifest, test: SourceManifest, config: Config) -> None:
-    tested = test.shards(config.workspace.shards("test"))
+def _report_overlap(test: SourceManifest, config: Config) -> None:
     try:
-        shared = int(repeated(tested, train.shards(config.workspace.shards("train"))).sum())
+        counted, seen = compare_test(config)
     except StaleError:
         return  # Packing the damaged side repairs it, and reports then.
-    if shared:
+    if len(seen):
         log.warning(
-            f"{shared:,} of the {test.rows:,} test images are also among the training images, "
-            "byte for byte. They make the test figures look better than they are."
+            f"{len(seen):,} of the {test.rows:,} test images have a copy or their group among the "
+            "training images. The threshold and its measured false-alarm rate leave them out."
         )
+    if len(counted) < (new := test.rows - len(seen)):
+        log.info(f"test: with each group counted once, {new:,} images count as {len(counted):,}.")

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from stages import class_names, splits
 from stages.config import Config
 from stages.intake import Row, Spool, screened, spooling
 from stages.progress import progress
-from stores.shards import UNREADABLE, ShardRecord, SourceManifest, SplitWriter
+from stores.shards import GROUPS, UNREADABLE, ShardRecord, SourceManifest, SplitWriter
 from stores.sources import Item
 from stores.sources.csv_list import CsvList
 from stores.sources.openood_list import OpenOodList
@@ -32,7 +32,8 @@ def settings(config: Config, source: str) -> dict[str, Any]:
     if any(each.lower().endswith(CsvList.SUFFIXES + OpenOodList.SUFFIXES) for each in paths):
         chosen["root"] = config.data.root
     if source == "train":
-        chosen |= {"seed": config.seed, "shares": splits.held_out_shares(config)}
+        chosen |= {"seed": config.seed, "shares": splits.splitter(config).shares}
+        chosen |= {"find_copies": True} if config.data.find_copies else {}
     return chosen
 
 
@@ -51,19 +52,24 @@ def pack_items(
             folder.mkdir()
             counts, unreadable = _take_in(items, spool, folder, config, source, total)
             classes = sorted(name for name, count in counts.items() if name is not None and count)
-            if source == "train":
-                class_names.check_classes(counts, config.sources.get(source, source))
-                names, rows = ["train", *splits.held_out_shares(config)], _cut(spool, config)
-            else:
-                names, rows = [source], ((source, row) for row in spool.in_order())
-            with progress(f"Writing {source}", rows, counts.total()) as bar:
-                records = _write(bar, spool, folder, names, classes, config.data.shard_size)
             body: dict[str, Any] = {
                 "settings": settings(config, source),
                 "classes": classes,
                 "unreadable": unreadable,
                 "unreadable_digest": file_digest(folder / UNREADABLE),
             }
+            if source == "train":
+                class_names.check_classes(counts, config.sources.get(source, source))
+                cut = splits.cut_spool(spool, config, scratch)
+                log.info(f"train: {splits.describe(splits.write_groups(spool, cut, folder))}")
+                body["group_counts"] = Counter(cut.splits.values())
+                body["groups_digest"] = file_digest(folder / GROUPS)
+                names = ["train", *splits.splitter(config).shares]
+                rows = splits.packed_rows(spool, cut)
+            else:
+                names, rows = [source], ((source, row) for row in spool.in_order())
+            with progress(f"Writing {source}", rows, counts.total()) as bar:
+                records = _write(bar, spool, folder, names, classes, config.data.shard_size)
             digests = [record.digest for name in names for record in records[name]]
             manifest = SourceManifest(
                 fingerprint=fingerprint(body, digests), splits=records, **body
@@ -123,35 +129,6 @@ def _take_in(
     return counts, unreadable
 
 
-def _cut(spool: Spool, config: Config) -> Iterator[tuple[str, Row]]:
-    """The split of each training image, in shuffled order. Identical images go together."""
-    counts: Counter[str] = Counter()
-    repeated = disputed = 0
-    for copies in spool.shuffled():
-        repeated += len(copies) - 1
-        if (label := _agreed_label(copies)) is None:
-            disputed += 1
-        else:
-            counts[label] += 1
-    if repeated:
-        log.warning(
-            f"train: {repeated:,} images repeat another byte for byte; copies share a split."
-        )
-    if disputed:
-        log.warning(f"train: {disputed:,} images are in several classes; they stay in `train`.")
-    quotas = splits.plan(counts, config)
-    for copies in spool.shuffled():
-        split = "train"
-        if (label := _agreed_label(copies)) is not None:
-            split = next(quotas[label].elements(), "train")
-            quotas[label][split] -= 1
-        yield from ((split, row) for row in copies)
-
-
-def _agreed_label(copies: list[Row]) -> str | None:
-    return copies[0].label if all(row.label == copies[0].label for row in copies) else None
-
-
 def _write(
     rows: Iterable[tuple[str, Row]],
     spool: Spool,
@@ -166,7 +143,7 @@ def _write(
             for name in names
         }
         for name, row in rows:
-            writers[name].add(row.path, row.label, spool.read(row), row.digest)
+            writers[name].add(spool.item(row), row.digest)
     return {name: writer.records for name, writer in writers.items()}
 
 

@@ -34,19 +34,31 @@ def _stated_classes(config: Config, name: str, count: int) -> list[str] | None:
     return stated
 
 
+def _head_classes(config: Config, name: str, network: Network, wanted: list[str]) -> list[str]:
+    count = len(network.spec.classes)
+    own = _stated_classes(config, name, count) or network.spec.classes
+    if count and not any(own):  # The user's own weights, most likely trained through ImageFolder
+        numbers = [str(number) for number in range(count)]
+        return wanted if count == len(wanted) else [] if wanted or config.has_train else numbers
+    return own
+
+
+def knows_classes(config: Config, name: str, network: Network, wanted: list[str]) -> bool:
+    """Whether the prior came with a head for these classes, whether or not that head is used."""
+    return set(wanted) <= set(_head_classes(config, name, network, wanted))
+
+
 def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str]) -> list[str]:
     """The names of all the head's classes if they cover `wanted`. If not, a head must be fitted.
 
-    With training images the head is cut down to their classes: the others count as unknown.
+    With training images the head is cut down to their classes: the others count as unknown. A
+    head that stays whole keeps its order.
     """
     count = len(network.spec.classes)
     if not config.priors[name].own_head and config.has_train:
         return []
     stated = _stated_classes(config, name, count)
-    own = stated or network.spec.classes
-    if count and not any(own):  # The user's own weights, most likely trained through ImageFolder
-        numbers = [str(number) for number in range(count)]
-        own = wanted if count == len(wanted) else [] if wanted or config.has_train else numbers
+    own = _head_classes(config, name, network, wanted)
     if not own or (lacking := sorted(set(wanted) - set(own))):
         if stated:
             raise PvitError(f"priors.{name}.classes lacks the images' class {lacking[0]!r}.")
@@ -58,7 +70,7 @@ def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str
             )
         log.info("%s has no head for these %d classes, so one is fitted.", name, len(wanted))
         return []
-    kept = wanted if config.has_train else own
+    kept = wanted if config.has_train and len(wanted) < len(own) else own
     position = {label: row for row, label in enumerate(own)}
     network.set_head(network.head.take([position[label] for label in kept]), kept)
     log.info("%s keeps its own head, for %d of its %d classes.", name, len(kept), count)

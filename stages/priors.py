@@ -12,6 +12,7 @@ from pvit.files import file_digest, remove, replacing, write_text
 from stages.catalog import Catalog, fitted_frame, prior_files, prior_frame, prior_source
 from stages.config import Config
 from stages.ranks import Ranks, join_ranks
+from stages.threshold import check_own_classifier
 from stages.upkeep import remove_unlisted, stale_stores
 
 if TYPE_CHECKING:
@@ -53,13 +54,16 @@ def _compute(
 ) -> None:
     """Make the `outdated` priors anew, then fill their stores and the others' `wanted` ones."""
     from stages.inference import Inference
-    from stages.prior_head import adopt_own_head
+    from stages.prior_head import adopt_own_head, knows_classes
 
     config = catalog.config
     known = "val" if config.has_train else "test"
     classes = catalog.split(known).classes
     networks = {name: load_from_source(config, name) for name in outdated}
     networks |= {name: catalog.network(name) for name in dict.fromkeys(chain(*wanted.values()))}
+    for name in outdated:
+        if knows_classes(config, name, networks[name], classes):
+            ranks.on_first(partial(check_own_classifier, catalog, name))
     heads = {name: adopt_own_head(config, name, networks[name], classes) for name in outdated}
     fitted = [name for name in outdated if not heads[name]]
     for name in fitted:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pvit.files import replacing, write_text
+from pvit.fitting.threshold import Calibrated
 from pvit.manifest import StaleError
 from stages import evaluation
 from stages.catalog import Catalog
 from stages.config import Config
 from stages.scoring_inputs import score_inputs
+from stages.threshold import KNOWN_SPLITS, calibrated
 from stores.scores import AUTO, REMEDY, Columns, Row, Scores, write_scores
 from stores.tables import write_csv
 
@@ -32,8 +32,11 @@ def run(config: Config) -> Scores:
         scores = _compute(catalog)
     rows = (row.model_dump() for row in scores.rows)
     write_csv(workspace.results / "metrics.csv", list(Row.model_fields), rows, workspace.work)
-    headline = json.dumps(_headline(scores, config), indent=1) + "\n"
-    write_text(workspace.results / "metrics.json", headline, workspace.work)
+    headline = _headline(scores, config)
+    if config.has_train:
+        headline["false_alarms"] = _false_alarms(threshold_of(catalog, scores), config)
+    text = json.dumps(headline, indent=1) + "\n"
+    write_text(workspace.results / "metrics.json", text, workspace.work)
     return scores
 
 
@@ -42,6 +45,12 @@ def current(catalog: Catalog) -> Scores:
     scores = Scores.read(catalog.workspace.scores, REMEDY, score_inputs(catalog))
     scores.verify(catalog.workspace.scores)
     return scores
+
+
+def threshold_of(catalog: Catalog, scores: Scores) -> Calibrated:
+    """The threshold that the bundle has at the current rate, and its false alarms."""
+    columns, network = scores.columns(catalog.workspace.scores), scores.choice.classifier
+    return calibrated(catalog, {split: columns[network, split, AUTO] for split in KNOWN_SPLITS})
 
 
 def scored_splits(config: Config) -> list[str]:
@@ -57,19 +66,19 @@ def _compute(catalog: Catalog) -> Scores:
     listed = list(DETECTORS) if config.score.detectors is None else config.score.detectors
     choice, splits = choose(catalog, fitter), scored_splits(config)
     columns: Columns = {}
+    combination = fitter.combination(choice.terms, choice.rare)
+    for split in [*splits, "calibration"] if config.has_train else splits:
+        columns[choice.classifier, split, AUTO] = fitter.combined_scores(combination, split)
+    del combination
     detectors, left_out = {}, {}
     for network in config.networks:
-        summed = [term.detector for term in choice.terms if term.network == network]
-        fitted, left_out[network] = fitter.fit(network, list(dict.fromkeys([*listed, *summed])))
-        detectors[network] = [name for name in listed if name in fitted]
+        fitted, left_out[network] = fitter.fit(network, list(dict.fromkeys(listed)))
+        detectors[network] = list(fitted)
         for split in splits:
             scores = fitter.scores(network, split, fitted)
             columns |= {(network, split, name): values for name, values in scores.items()}
         del fitted
         fitter.forget(network)
-    for split in splits:
-        parts = [term.scale(columns[term.network, split, term.detector]) for term in choice.terms]
-        columns[choice.classifier, split, AUTO] = np.sum(parts, axis=0)
     table = [(choice.classifier, AUTO), *((n, each) for n in detectors for each in detectors[n])]
     fields = {
         "fingerprint": score_inputs(catalog),
@@ -95,6 +104,16 @@ def _headline(scores: Scores, config: Config) -> dict[str, Any]:
         headline["pge"] = headline[chosen]
     agreement = {name: by_split["test"] for name, by_split in scores.agreement.items()}
     return headline | {"accuracy": scores.accuracy, "agreement": agreement}
+
+
+def _false_alarms(result: Calibrated, config: Config) -> dict[str, Any]:
+    """In percent, as every figure in metrics.json is."""
+    test = result.test
+    shares = {"target": config.bundle.false_alarm_rate}
+    if test.images:
+        shares |= {"rate": test.alarms / test.images, "low": test.low, "high": test.high}
+    percents = {key: round(100 * share, 3) for key, share in shares.items()}
+    return percents | {"images": test.images, "threshold_from": result.threshold.split}
 
 
 def export(config: Config, target: Path) -> None:

@@ -1,71 +1,75 @@
-"""How many images of each class go to each split, and whether there are enough."""
+"""Give each training image its split, and record the groups that were found."""
 
-import math
+import logging
 from collections import Counter
-from collections.abc import Mapping
-from fractions import Fraction
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
 
 from pvit.calibration import needed
-from pvit.errors import PvitError
-from pvit.files import fingerprint
+from pvit.fitting.cut import Cut, Known, cut, group_images
+from pvit.fitting.splits import Splitter
 from stages.config import Config
+from stages.intake import Row, Spool
+from stores.shards import GROUPS, Group, SourceManifest
 
-_HALF = Fraction(1, 2)
-
-
-def held_out_shares(config: Config) -> dict[str, float]:
-    """The share of each split that is cut from the training images."""
-    shares = {"calibration": config.data.calibration_share, "val": config.data.val_share}
-    return shares if "test" in config.data.id else shares | {"test": config.data.test_share}
+log = logging.getLogger(__name__)
 
 
-def plan(counts: Mapping[str, int], config: Config) -> dict[str, Counter[str]]:
-    """For each class, how many of its `counts` images each held-out split takes.
-
-    A split takes its share of each class rounded down, then one more from the classes with the
-    largest remainders until it has its share of the whole. Each class keeps an image for `train`.
-    """
-    shares = _exact_shares(config)
-    quotas = {
-        name: Counter({split: int(share * count) for split, share in shares.items()})
-        for name, count in counts.items()
-    }
-    for split, share in shares.items():
-        lacking = _rounded(share * sum(counts.values())) - sum(q[split] for q in quotas.values())
-        roomy = [name for name, count in counts.items() if count - quotas[name].total() > 1]
-        order = {n: (-(share * counts[n] % 1), fingerprint(config.seed, split, n)) for n in roomy}
-        for name in sorted(roomy, key=order.__getitem__)[:lacking]:
-            quotas[name][split] += 1
-    sizes = {split: sum(quota[split] for quota in quotas.values()) for split in shares}
-    check_sizes(sizes, sum(counts.values()), len(counts), config)
-    return quotas
+def splitter(config: Config) -> Splitter:
+    data = config.data
+    shares = {"calibration": data.calibration_share, "val": data.val_share}
+    shares |= {} if "test" in data.id else {"test": data.test_share}
+    return Splitter(shares, config.bundle.false_alarm_rate, config.seed)
 
 
-def check_sizes(sizes: Mapping[str, int], images: int, classes: int, config: Config) -> None:
-    """Refuse an empty split, or too few calibration images for the false-alarm rate."""
-    shares, rate = _exact_shares(config), config.bundle.false_alarm_rate
-    needs = dict.fromkeys(shares, 1) | {"calibration": needed(rate)}
-    short = next((split for split, need in needs.items() if sizes[split] < need), None)
-    if short is None:
-        return
-    total = max(images + 1, *(math.ceil((needs[split] - _HALF) / shares[split]) for split in needs))
-    total = max(total, classes + sum(needs.values()))
-    purpose = f" for a false-alarm rate of {rate:g}" if short == "calibration" else ""
-    other = " or bundle.false_alarm_rate" if short == "calibration" else ""
-    raise PvitError(
-        f"Too few training images: {images:,} leave {sizes[short]} for the {short} split, which "
-        f"needs {needs[short]:,}{purpose}. Give at least {total:,} different images, or raise "
-        f"data.{short}_share{other}."
+def suits_rate(manifest: SourceManifest, config: Config) -> bool:
+    """Whether `calibration` is large enough for the rate, and not enlarged for an earlier one."""
+    if not (counts := manifest.group_counts):
+        return False
+    most = splitter(config).sizes(sum(counts.values()), len(manifest.classes))["calibration"]
+    return needed(config.bundle.false_alarm_rate) <= counts["calibration"] <= most
+
+
+def cut_spool(spool: Spool, config: Config, scratch: Path) -> Cut:
+    """The groups and splits of the spool's images, in its shuffled order."""
+    known = [Known(row.digest, row.label, row.group) for row in spool.shuffled()]
+    images = (spool.item(row).data for row in spool.shuffled()) if config.data.find_copies else None
+    groups, blank = group_images(known, images, config.runtime.workers, scratch)
+    return cut(known, groups, blank, splitter(config))
+
+
+def packed_rows(spool: Spool, result: Cut) -> Iterator[tuple[str, Row]]:
+    """The split and the row of each image that goes into the shards."""
+    for row, group, repeat in zip(spool.shuffled(), result.groups, result.repeats, strict=True):
+        if not repeat:
+            yield result.splits[group], row
+
+
+def write_groups(spool: Spool, result: Cut, folder: Path) -> list[Group]:
+    """List the groups of two or more images in the folder, largest first."""
+    sizes, written = np.bincount(result.groups), Counter[str]()
+    groups: dict[int, Group] = {}
+    for row, number, repeat in zip(spool.shuffled(), result.groups, result.repeats, strict=True):
+        split = result.splits[number]
+        if sizes[number] > 1:
+            group = groups.setdefault(number, Group(split=split, paths=[], rows=[], identical=[]))
+            (group.identical if repeat else group.paths).append(row.path)
+            group.rows.extend([] if repeat else [written[split]])
+        written[split] += not repeat
+    listed = sorted(groups.values(), key=lambda group: -group.size)
+    (folder / GROUPS).write_bytes("".join(f"{g.model_dump_json()}\n" for g in listed).encode())
+    return listed
+
+
+def describe(groups: list[Group]) -> str:
+    if not groups:
+        return "No image has a copy."
+    images, identical = (sum(g.size for g in groups), sum(len(g.identical) for g in groups))
+    once = f" {identical:,} identical files are packed only once." if identical else ""
+    return (
+        f"{images:,} images form {len(groups):,} group{'s' * (len(groups) > 1)} of copies or "
+        f"related images; the largest has {groups[0].size:,}. Each group stays in one split, and "
+        f"counts once.{once}"
     )
-
-
-def _exact_shares(config: Config) -> dict[str, Fraction]:
-    shares = {split: Fraction(str(share)) for split, share in held_out_shares(config).items()}
-    if sum(shares.values()) >= 1:
-        names = " + ".join(f"data.{split}_share" for split in shares)
-        raise PvitError(f"{names} must be below 1, or no images are left to train on.")
-    return shares
-
-
-def _rounded(value: Fraction) -> int:
-    return math.floor(value + _HALF)

@@ -1,27 +1,30 @@
 """Packed images: deterministic WebDataset tars, each with an index for reading rows by offset.
 
 Sample n of a split is three members: `n.EXT`, the image's original bytes; `n.cls`, its label; and
-`n.json`, its original path and class name. The source's manifest holds the digest of each tar and
-each index, and an index holds the digest of each image.
+`n.json`, its original path, class name and any group. The source's manifest holds the digest of
+each tar and each index, and an index holds the digest of each image.
 """
 
 import hashlib
 import json
 import tarfile
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from pvit.files import file_digest, fingerprint
 from pvit.images import FORMATS, image_format
 from pvit.manifest import Manifest, StaleError
+from stores.sources.base import Item
 
 REMEDY = "Run `pipeline pack`."
 UNREADABLE = "unreadable.jsonl"
+GROUPS = "groups.jsonl"
 
 
 def content_digest(data: bytes) -> str:
@@ -37,6 +40,11 @@ class ShardIndex:
     offsets: list[int]
     sizes: list[int]
     digests: list[str]
+    groups: list[str | None] | None = None
+
+    def named(self) -> list[str | None]:
+        """The group that a list names for each image, or None."""
+        return self.groups or [None] * len(self.paths)
 
     def read(self, row: int) -> bytes:
         """The original bytes of one image. Each call opens the file, so threads share nothing."""
@@ -85,16 +93,6 @@ class Shard:
         self.index()
 
 
-def repeated(shards: list[Shard], among: list[Shard]) -> np.ndarray:
-    """For each image of `shards`, whether one of `among` has the same bytes."""
-
-    def contents(each: list[Shard]) -> np.ndarray:
-        prefixes = (int(digest[:16], 16) for shard in each for digest in shard.index().digests)
-        return np.fromiter(prefixes, np.uint64)
-
-    return np.isin(contents(shards), contents(among))
-
-
 @dataclass(frozen=True)
 class Split:
     name: str
@@ -105,6 +103,20 @@ class Split:
     shard_size: int
     fingerprint: str
     """Stands for the images, their order, labels and paths, and the class names."""
+
+    def items(self) -> Iterator[Item]:
+        """The packed images again, as their source gave them."""
+        for index in (shard.index() for shard in self.shards):
+            columns = zip(index.paths, index.labels, index.named(), strict=True)
+            for row, (path, label, group) in enumerate(columns):
+                name = self.classes[label] if label >= 0 else None
+                yield Item(path, name, index.read(row), group=group)
+
+    def labels(self, classes: list[str]) -> np.ndarray:
+        """Each image's position in `classes`, by its class's name; -1 for none."""
+        position = {name: number for number, name in enumerate(classes)}
+        own = np.concatenate([shard.index().labels for shard in self.shards])
+        return np.array([*(position[name] for name in self.classes), -1])[own]
 
     def locate(self, row: int) -> tuple[int, int]:
         """The shard, and so the chunk of a store, that holds a row; and the row's place in it."""
@@ -129,12 +141,32 @@ class ShardRecord(BaseModel):
     index_digest: str
 
 
+class Group(BaseModel):
+    """Images that count as one: a line of groups.jsonl, which lists the largest first."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    split: str
+    paths: list[str]
+    rows: list[int]
+    """Of `paths` in the split."""
+    identical: list[str]
+    """Further files with the same bytes and class as one of `paths`. They are not packed."""
+
+    @property
+    def size(self) -> int:
+        return len(self.paths) + len(self.identical)
+
+
 class SourceManifest(Manifest):
     settings: dict[str, Any]
     classes: list[str]
     splits: dict[str, list[ShardRecord]]
     unreadable: int
     unreadable_digest: str
+    group_counts: dict[str, int] = Field(default_factory=dict)
+    """For each split that is cut from the training images; an image with no copy is a group too."""
+    groups_digest: str | None = None
 
     @property
     def rows(self) -> int:
@@ -161,9 +193,21 @@ class SourceManifest(Manifest):
         """Check every byte in the folder."""
         for shard in self.shards(folder):
             shard.verify()
-        listed = folder / UNREADABLE
-        if not listed.is_file() or file_digest(listed) != self.unreadable_digest:
-            raise StaleError(listed, "is missing or damaged", REMEDY)
+        _verified(folder / UNREADABLE, self.unreadable_digest)
+        self.groups(folder)
+
+    def groups(self, folder: Path) -> list[Group]:
+        """The groups of two or more images, largest first."""
+        if self.groups_digest is None:
+            return []
+        lines = _verified(folder / GROUPS, self.groups_digest).read_bytes().splitlines()
+        return [Group.model_validate_json(line) for line in lines]
+
+
+def _verified(path: Path, digest: str) -> Path:
+    if not path.is_file() or file_digest(path) != digest:
+        raise StaleError(path, "is missing or damaged", REMEDY)
+    return path
 
 
 def _shard_path(folder: Path, split: str, number: int) -> Path:
@@ -189,17 +233,20 @@ class SplitWriter:
             if error is None and self._index:
                 self._finish()
 
-    def add(self, path: str, class_name: str | None, data: bytes, digest: str) -> None:
+    def add(self, item: Item, digest: str) -> None:
         if not self._index:
             self._start()
-        key, label = f"{self._rows:09d}", self._labels.get(class_name, -1)
-        row = (path, label, self._stream.tell() + tarfile.BLOCKSIZE, len(data), digest)
+        key, label, data = f"{self._rows:09d}", self._labels.get(item.label, -1), item.data
+        offset = self._stream.tell() + tarfile.BLOCKSIZE
+        row = (item.path, label, offset, len(data), digest, item.group)
+        note = {"path": item.path, "class_name": item.label}
+        note |= {"group": item.group} if item.group else {}
         for column, value in zip(self._index.values(), row, strict=True):
             column.append(value)
         self._write(
             _member(f"{key}.{FORMATS[image_format(data)]}", data)
             + _member(f"{key}.cls", b"%d" % label)
-            + _member(f"{key}.json", json.dumps({"path": path, "class_name": class_name}).encode())
+            + _member(f"{key}.json", json.dumps(note).encode())
         )
         self._rows += 1
         if self._rows % self._shard_size == 0:
@@ -209,7 +256,7 @@ class SplitWriter:
         self._path = _shard_path(self._folder, self._name, len(self.records))
         self._stream = self._open.enter_context(self._path.open("wb", buffering=2**18))
         self._hash = hashlib.sha256()
-        self._index = {column: [] for column in ("paths", "labels", "offsets", "sizes", "digests")}
+        self._index = {field.name: [] for field in fields(ShardIndex)[1:]}
 
     def _write(self, data: bytes) -> None:
         self._stream.write(data)
@@ -219,6 +266,8 @@ class SplitWriter:
         self._write(bytes(2 * tarfile.BLOCKSIZE))
         size = self._stream.tell()
         self._open.close()
+        if not any(self._index["groups"]):
+            del self._index["groups"]
         text = json.dumps(self._index, separators=(",", ":")).encode()
         self._path.with_suffix(".json").write_bytes(text)
         record = ShardRecord(

@@ -2,10 +2,12 @@
 
 import json
 import shlex
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from bundles import bundled_copy, close, examples, load, paths_of, scores_of
 from conftest import run_stages
@@ -22,6 +24,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
 # These need features that are never negative, which a ViT's are not.
 AFTER_RELU = ("ash", "scale")
 FACTORY = """
+import timm
 import torch
 from torch import nn
 
@@ -142,3 +145,40 @@ def test_two_factories_of_one_name_each_build_their_own_network(new_workspace, t
     about = compare(tmp_path / "own.onnx", loaded, paths)
     frames = [(each["squash"], each["pad"]) for each in about["preprocessing"].values()]
     assert frames == [(True, False), (False, True)]
+
+
+def test_a_head_of_twelve_numbered_classes_keeps_its_order(new_workspace, tmp_path, cli):
+    colours = np.array([*product((30, 130, 230), (30, 230), (30, 230))])
+    random = np.random.default_rng(0)
+    for split, label, number in product(("train", "test"), range(12), range(20)):
+        (folder := tmp_path / split / str(label)).mkdir(parents=True, exist_ok=True)
+        pixels = colours[label] + random.integers(-20, 20, (8, 8, 3))
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+    torch.manual_seed(0)
+    model = timm.create_model("test_vit", num_classes=12, img_size=32).eval()
+    flat = torch.tensor(colours / 127.5 - 1).float()[:, :, None, None].expand(-1, -1, 32, 32)
+    for name, parameter in model.named_parameters():
+        if name.endswith(".gamma"):
+            parameter.data.fill_(1)
+    means = model.forward_head(model.forward_features(flat), pre_logits=True).detach()
+    model.head.weight.data, model.head.bias.data = means, -means.square().sum(1) / 2
+    torch.save(model.state_dict(), tmp_path / "own.pt")
+    config = new_workspace(
+        tmp_path / "workspace",
+        "priors.mine.classes=numbers",
+        "score.detectors=[msp]",
+        "bundle.detector=pvit/pge-ce",
+        train=str(tmp_path / "train"),
+        test=str(tmp_path / "test"),
+        priors=[f"mine=test_vit@{tmp_path / 'own.pt'}"],
+        ood=[],
+    )
+    assert run_stages(config).accuracy["pvit"] > 90
+    assert Catalog(config).manifest("pvit").curves["train"][-1]["accuracy"] > 80
+    bundle.run(config)
+    code, _, err = cli(tmp_path, "export-onnx", config.workspace.bundle, "own.onnx")
+    assert code == 0, err
+    paths, loaded = [tmp_path / f"test/{label}/0.png" for label in range(12)], load(config)
+    numbers = [str(label) for label in range(12)]
+    assert compare(tmp_path / "own.onnx", loaded, paths)["classes"] == numbers
+    assert [each.class_name for each in loaded.detect(paths)] == numbers

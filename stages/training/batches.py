@@ -25,6 +25,8 @@ class Row(NamedTuple):
     shard: ShardIndex
     position: int
     prior_logits: np.ndarray
+    label: int
+    """A position among the prior's classes, whose order may differ from the split's."""
 
 
 class Batch(NamedTuple):
@@ -42,9 +44,10 @@ class Batches:
     workers: int | None = None
 
     def _join(self, chunk: int) -> list[Row]:
-        """One read joins a shard to its logits, before any shuffling."""
+        """Joins a shard to its logits and labels, before any shuffling."""
         index, logits = self.split.shards[chunk].index(), self.store.read("logits", chunk)
-        return [Row(index, position, row) for position, row in enumerate(logits)]
+        labels = self.store.read("labels", chunk).tolist()
+        return [Row(index, n, logits[n], label) for n, label in enumerate(labels)]
 
     def shuffled_rows(self, seed: int, epoch: int) -> Iterator[Row]:
         """Every row once, in an order that depends on the seed and the epoch alone."""
@@ -76,6 +79,6 @@ class Batches:
         images = [prepare(row.shard.read(row.position), [self.preprocessing]) for row in rows]
         return Batch(
             stack(images, pin=self.device.type == "cuda")[self.preprocessing],
-            torch.tensor([row.shard.labels[row.position] for row in rows]),
+            torch.tensor([row.label for row in rows]),
             torch.from_numpy(np.stack([row.prior_logits for row in rows])),
         )

@@ -30,7 +30,8 @@ def starting_network(
 ) -> Network:
     """PViT or a plain ViT on its trunk, with a head, and with its frozen part marked."""
     config, settings = catalog.config, catalog.config.train
-    classes = catalog.split("train").classes
+    # In the prior's order, since the guided detectors compare the two networks' logits.
+    classes = catalog.manifest(config.guide).spec.classes
     torch.manual_seed(config.seed)
     trunk, head = _trunk(catalog)
     trunk.set_frame(fitted_frame(config, config.guide))

@@ -1,0 +1,135 @@
+"""Find the images that are copies of each other, or show one scene, from their pixels.
+
+Matching keypoints propose pairs, aligning the pixels confirms them, and confirmed pairs are joined
+into groups. No network is used, so the groups are the same for every prior.
+"""
+
+import logging
+import math
+import tempfile
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from pvit.copies.alignment import distance
+from pvit.copies.candidates import KeypointIndex
+from pvit.copies.sketches import SIDE, Sketches, sketch
+from pvit.images import decode
+from pvit.prefetch import batched, prefetch
+from pvit.progress import progress
+
+log = logging.getLogger(__name__)
+
+MAX_ROUNDS = 6
+BLANK_DISTANCE = 0.5
+# A group that holds this much of a class is what the class looks like, as under a fixed camera.
+FIXED_VIEW_SHARE, FIXED_VIEW_IMAGES = 0.75, 16
+
+
+def find_copies(
+    images: Iterable[Any],
+    labels: Sequence[Any],
+    workers: int | None = None,
+    scratch: Path | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each image, a number that it shares with its copies alone; and whether it is blank.
+
+    `labels` are the images' classes. A temporary file in `scratch` takes 11 kB an image.
+    """
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        sketches = Sketches(file)
+        batches = batched(images, 32, lambda one: len(one) if isinstance(one, bytes) else 0, 2**20)
+        made = chain.from_iterable(prefetch(_sketch_all, batches, workers))
+        for record in progress("Looking for copies", made, len(labels)):
+            sketches.append(record)
+        digests, blank = (
+            np.concatenate([block[name].copy() for block in sketches.blocks()])
+            for name in ("digest", "blank")
+        )
+        _, distinct, same_pixels = np.unique(digests, return_index=True, return_inverse=True)
+        pairs, distances = _confirmed_pairs(sketches, same_pixels, workers)
+    blanks = np.flatnonzero(blank)
+    pairs = np.concatenate([pairs, np.stack([blanks[:-1], blanks[1:]], axis=1)])
+    distances = np.append(distances, np.full(len(blanks[1:]), BLANK_DISTANCE))
+    classes = np.unique([str(labels[row]) for row in distinct], return_inverse=True)[1]
+    groups = _without_fixed_views(same_pixels[pairs], distances, classes)[same_pixels]
+    # Where a whole class is of plain colours, those are no placeholders and form no group.
+    return groups, blank & (len(set(groups[blank])) == 1)
+
+
+def merge_groups(groups: np.ndarray, names: Sequence[str | None]) -> np.ndarray:
+    """The groups, joined further wherever images have the same name. None joins nothing."""
+    first: dict[str, int] = {}
+    pairs = [(first.setdefault(n, g), g) for n, g in zip(names, groups, strict=True) if n]
+    return _components(len(groups), np.array(pairs, int).reshape(-1, 2))[groups]
+
+
+def _sketch_all(images: list[Any]) -> list[np.ndarray]:
+    return [sketch(decode(image, SIDE)) for image in images]
+
+
+def _components(count: int, pairs: np.ndarray) -> np.ndarray:
+    graph = coo_array((np.ones(len(pairs), bool), pairs.T), shape=(count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+def _confirmed_pairs(
+    sketches: Sketches, same_pixels: np.ndarray, workers: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of rows (P, 2) that show one scene, and their distances.
+
+    A frame's nearest keypoints lie in the frames next to it. So the groups that grew search again,
+    outside themselves, until a whole video is one group.
+    """
+
+    def measure(some: np.ndarray) -> list[float]:
+        return [distance(sketches[first], sketches[second]) for first, second in some]
+
+    index, groups, asking = KeypointIndex(sketches), same_pixels, np.ones(len(sketches), bool)
+    pairs, distances = np.empty((0, 2), int), np.empty(0)
+    for number in range(MAX_ROUNDS):
+        proposed = index.pairs(groups, asking, seed=number)
+        parts = prefetch(measure, np.split(proposed, range(64, len(proposed), 64)), workers)
+        shown = progress("Comparing", chain.from_iterable(parts), len(proposed), "pairs")
+        measured = np.fromiter(shown, float)
+        if not len(new := proposed[measured < 1]):
+            break
+        pairs, distances = (
+            np.concatenate([pairs, new]),
+            np.append(distances, measured[measured < 1]),
+        )
+        groups = _components(len(sketches), same_pixels[pairs])[same_pixels]
+        asking = np.isin(groups, groups[new])
+    return pairs, distances
+
+
+def _without_fixed_views(
+    pairs: np.ndarray, distances: np.ndarray, classes: np.ndarray
+) -> np.ndarray:
+    """Groups from the pairs. In a fixed view, a copy must be far closer than a look-alike."""
+    class_sizes = np.bincount(classes)
+
+    def in_fixed_view(limits: np.ndarray) -> np.ndarray:
+        groups = _components(len(classes), pairs[distances < limits])
+        (group, label), sizes = np.unique([groups, classes], axis=1, return_counts=True)
+        fills_class = (sizes >= FIXED_VIEW_IMAGES) & (sizes > FIXED_VIEW_SHARE * class_sizes[label])
+        return np.isin(groups, group[fills_class])
+
+    limits = np.ones(len(pairs))
+    at_first = fixed = in_fixed_view(limits)
+    while fixed.any():
+        lowered = fixed[pairs[:, 0]]
+        limits[lowered] = np.where(limits[lowered] > 1e-4, 0.8 * limits[lowered], -math.inf)
+        fixed = in_fixed_view(limits)
+    if at_first.any():
+        log.info(
+            f"{at_first.sum():,} images share one view, as from a fixed camera, so only the "
+            "closest copies among them are grouped."
+        )
+    limits[at_first[pairs[:, 0]]] /= 2
+    return _components(len(classes), pairs[distances < limits])

@@ -1,0 +1,1 @@
+"""Make a detector from plain rows, with no workspace: splits, rare classes and the threshold."""

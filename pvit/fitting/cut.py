@@ -1,0 +1,76 @@
+"""From labelled images to their groups and splits."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pvit.errors import PvitError
+from pvit.fitting.splits import Splitter
+
+
+class Known(NamedTuple):
+    """What grouping needs to know of an image besides its pixels."""
+
+    digest: str
+    label: str | None
+    group: str | None
+    """The patient, video or lot, if the user names one."""
+
+
+class Cut(NamedTuple):
+    groups: np.ndarray
+    """Each image's group."""
+    splits: dict[int, str]
+    """Each group's split."""
+    repeats: np.ndarray
+    """Whether each image has the bytes and the class of an earlier one, and so is not used."""
+
+
+def group_images(
+    known: Sequence[Known],
+    images: Iterable[Any] | None,
+    workers: int | None = None,
+    scratch: Path | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's group, and whether it is blank. Near-copies are found if `images` are given."""
+    from pvit.copies import find_copies, merge_groups
+
+    groups, blank = np.arange(len(known)), np.zeros(len(known), bool)
+    if images is not None:
+        groups, blank = find_copies(images, [each.label for each in known], workers, scratch)
+    groups = merge_groups(groups, [each.digest for each in known])
+    return merge_groups(groups, [each.group for each in known]), blank
+
+
+def cut(known: Sequence[Known], groups: np.ndarray, blank: np.ndarray, splitter: Splitter) -> Cut:
+    """Split images that are in shuffled order, with identical ones next to each other.
+
+    Blank placeholders, and files that lie in several classes, never leave `train`.
+    """
+    train_only, repeats = blank.copy(), np.zeros(len(known), bool)
+    for _, run in groupby(range(len(known)), lambda row: known[row].digest):
+        rows = list(run)
+        firsts = {known[row].label: row for row in reversed(rows)}
+        repeats[rows] = [firsts[known[row].label] != row for row in rows]
+        train_only[rows] |= len(firsts) > 1
+    # A group takes the place of the member with the least digest. Its earliest member's place
+    # would favour large groups.
+    place: dict[int, int] = {}
+    for row in sorted(range(len(known)), key=lambda row: known[row].digest):
+        place.setdefault(groups[row], row)
+    groups = np.array([place[group] for group in groups])
+    labels = [str(each.label) for each, repeat in zip(known, repeats, strict=True) if not repeat]
+    try:
+        splits = splitter.assign(groups[~repeats], labels, train_only[~repeats])
+    except PvitError as error:
+        if len(place) == len(known):
+            raise
+        raise PvitError(
+            f"{error}\nCopies, frames of one scene and a list's groups count once, so these "
+            f"{len(known):,} images count as {len(place):,}. If they only look alike, turn "
+            "`find_copies` off."
+        ) from None
+    return Cut(groups, splits, repeats)

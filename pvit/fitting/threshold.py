@@ -1,0 +1,108 @@
+"""Choose the known images that set the threshold, and measure its false alarms on the others."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pvit.bundle_format import FalseAlarms, Threshold
+from pvit.calibration import check_rate, excess_p_value, needed
+from pvit.errors import PvitError
+
+# Lenient, since a needless change costs only some calibration images; strict before a refusal.
+CHANGE_LEVEL, REFUSAL_LEVEL = 0.05, 0.001
+
+
+class Scored(NamedTuple):
+    """One image of each group in a split. Images that the fit has seen a copy of are left out."""
+
+    rows: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+
+    def take(self, which: np.ndarray) -> "Scored":
+        return Scored(*(column[which] for column in self))
+
+
+class Calibrated(NamedTuple):
+    threshold: Threshold
+    scores: np.ndarray
+    """Of the images that set the threshold, ascending."""
+    test: FalseAlarms
+    by_class: dict[str, FalseAlarms]
+    refusal: str | None
+    """Why this threshold must not be deployed, if `test` shows so and cannot replace it."""
+
+    def check(self) -> None:
+        if self.refusal:
+            raise PvitError(self.refusal)
+
+
+def least_test_images(rate: float) -> int:
+    """Half must be able to set the threshold."""
+    return 2 * needed(rate)
+
+
+def calibrate(
+    calibration: Scored,
+    test: Scored,
+    classes: Sequence[str],
+    rate: float,
+    seed: int,
+    separate_test: bool,
+) -> Calibrated:
+    """`calibration` sets the threshold, unless a `separate_test` shows that it would not hold.
+
+    Half of `test` then does. That decision treats all of `test` alike, so the halves stay
+    exchangeable. A `test` that was cut from the training images can differ only by chance.
+    """
+    check_rate(rate, len(calibration.rows))
+    flagged = _flagged(calibration, test, rate)
+    chance = _chance(calibration, test, flagged, rate) if separate_test else 1.0
+    finding = (
+        f"A threshold from the training images flags {flagged.sum():,} of {len(flagged):,} test "
+        f"images, more than a rate of {100 * rate:g}% explains: they look different, or a prior "
+        "was trained on the training images."
+    )
+    enough, refusal = len(test.rows) >= least_test_images(rate), None
+    if chance < CHANGE_LEVEL and enough:
+        calibration, test = _halves(test, seed)
+        reason = f"{finding} So half of `test` sets the threshold."
+        threshold = Threshold(split="test", rows=calibration.rows.tolist(), reason=reason)
+        flagged = _flagged(calibration, test, rate)
+    else:
+        threshold = Threshold(split="calibration", rows=calibration.rows.tolist())
+        if chance < REFUSAL_LEVEL:
+            refusal = (
+                f"{finding}\nGive at least {least_test_images(rate)} different test images, so "
+                "that half of them can set the threshold."
+            )
+    present = np.unique(test.labels[test.labels >= 0])
+    by_class = {classes[label]: FalseAlarms.of(flagged[test.labels == label]) for label in present}
+    scores = np.sort(calibration.scores)
+    return Calibrated(threshold, scores, FalseAlarms.of(flagged), by_class, refusal)
+
+
+def _flagged(calibration: Scored, test: Scored, rate: float) -> np.ndarray:
+    below = np.sort(calibration.scores).searchsorted(test.scores, "right")
+    return (1 + below) / (len(calibration.scores) + 1) <= rate
+
+
+def _chance(calibration: Scored, test: Scored, flagged: np.ndarray, rate: float) -> float:
+    """How likely this much evidence against the rate is, if both splits are alike.
+
+    The count of alarms sees a change in the tail. Ranks see a shift of all scores sooner.
+    """
+    if flagged.sum() <= rate * len(flagged):
+        return 1.0
+    from scipy.stats import mannwhitneyu
+
+    tail = excess_p_value(int(flagged.sum()), len(flagged), rate, len(calibration.rows))
+    return min(tail, mannwhitneyu(calibration.scores, test.scores, alternative="greater").pvalue)
+
+
+def _halves(test: Scored, seed: int) -> tuple[Scored, Scored]:
+    """Two random halves with the same mix of classes."""
+    order = np.random.default_rng(seed).permutation(len(test.rows))
+    order = order[np.argsort(test.labels[order], kind="stable")]
+    return test.take(np.sort(order[::2])), test.take(np.sort(order[1::2]))
