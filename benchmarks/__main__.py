@@ -24,6 +24,7 @@ UNITS = {
     "precision": "%",
     "overhead": "s",
     "commands": "s",
+    "copies": "s",
     "memory": "MB",
 }
 

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 from sklearn.datasets import load_sample_images
+
+from pvit.prefetch import prefetch
 
 PIPELINE = str(Path(sys.executable).with_name("pipeline"))
 
@@ -47,16 +50,35 @@ def in_turns(repeats: int, *works: Callable[[], object]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
+@cache
+def _photographs() -> list[Image.Image]:
+    return [Image.fromarray(array) for array in load_sample_images().images]
+
+
+def scene(seed: int, size: tuple[int, int]) -> Image.Image:
+    """A collage of 48 pieces of scikit-learn's two photographs. No two seeds give near-copies."""
+    random, image = np.random.default_rng(seed), Image.new("RGB", size, "grey")
+    for _ in range(48):
+        left, top, side = random.uniform((0, 0, 30), (520, 300, 120))
+        width, height = np.ceil(random.uniform(0.15, 0.4, 2) * size).astype(int).tolist()
+        box = (left, top, left + side, top + side)
+        piece = _photographs()[random.integers(2)].resize(
+            (width, height), Image.Resampling.NEAREST, box
+        )
+        x, y = (random.uniform(-0.15, 0.9, 2) * size).astype(int).tolist()
+        image.paste(piece, (x, y))
+    return image
+
+
 def write_photos(folder: Path, count: int, size: tuple[int, int], classes: int = 4) -> Path:
-    """Distinct JPEG crops of scikit-learn's two photographs, in class folders."""
-    photos = [Image.fromarray(array) for array in load_sample_images().images]
-    random = np.random.default_rng(0)
-    for number in range(count):
-        left, top, width = random.uniform((0, 0, 200), (240, 120, 400))
-        box = (left, top, left + width, top + 0.75 * width)
+    """Distinct JPEG files, in class folders."""
+
+    def write(number: int) -> None:
         path = folder / f"class{number % classes}" / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        photos[number % 2].resize(size, Image.Resampling.BILINEAR, box).save(path, quality=90)
+        scene(number, size).save(path, quality=90)
+
+    list(prefetch(write, range(count)))
     return folder
 
 

@@ -57,7 +57,6 @@ def epochs(options: Options) -> tuple[str, Callable[[bool], None], Callable[[], 
     settings = {
         "data": {
             "id": {"train": str(photos), "test": str(photos)},
-            "find_copies": False,  # These are crops of two photographs.
             "val_share": 2 / (rows + 4),
             "calibration_share": 2 / (rows + 4),
         },

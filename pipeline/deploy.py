@@ -35,18 +35,13 @@ Factory = Annotated[
 def bundle(overrides: Overrides = None) -> None:
     """Write the calibrated detector to artifacts/bundle."""
     from pipeline.startup import workspace_settings
+    from pipeline.tables import print_bundle
     from stages import bundle
 
     with workspace_settings(overrides) as config:
         if (manifest := bundle.run(config)) is None:
             return
-    test, rate = manifest.test, manifest.false_alarm_rate
-    print(
-        f"{config.workspace.bundle.relative_to(config.workspace.root)}: {manifest.choice.formula}\n"
-        f"Calibrated on {manifest.calibration_images:,} images for {100 * rate:g}% false alarms.\n"
-        f"False alarms on `test`: {test.alarms:,} of {test.images:,}, "
-        f"{test.alarms / test.images:.1%} (95% interval {test.low:.1%} to {test.high:.1%})."
-    )
+    print_bundle(manifest, config.workspace.bundle.relative_to(config.workspace.root))
 
 
 def detect(
@@ -79,8 +74,8 @@ def detect(
     from pipeline.targets import GALLERY, VERDICTS, check_target
     from pipeline.verdicts import WRITERS, print_verdicts
     from pvit.calibration import needed
+    from pvit.progress import progress
     from stages.detect import Tally, check_paths, run
-    from stages.progress import progress
 
     check_paths(paths)
     if false_alarm_rate is not None:

@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from pipeline.verdicts import printable
+from pvit.bundle_format import BundleManifest
 from stores.scores import Scores
+
+CLASSES_SHOWN = 20
 
 
 def print_table(
@@ -44,6 +49,23 @@ def print_scores(scores: Scores, guidance: str | None) -> None:
         same = f"; agrees with its prior on {agreement['test']:.1f}% of `test`" if agreement else ""
         print(f"{name}: accuracy {accuracy:.1f}%{same}")
     print(f"\nauto = {scores.choice.formula}\n{scores.choice.reason}")
+
+
+def print_bundle(manifest: BundleManifest, folder: Path) -> None:
+    rate, threshold, choice = manifest.false_alarm_rate, manifest.threshold, manifest.choice
+    print(f"{folder}: {choice.formula}")
+    if threshold and threshold.reason:
+        print(threshold.reason)
+    print(f"Calibrated on {manifest.calibration_images:,} images for {100 * rate:g}% false alarms.")
+    print(f"False alarms on `test`: {manifest.test}.")
+    if by_class := sorted(manifest.test_by_class.items(), key=lambda item: -item[1].low):
+        rows = [(printable(name), str(alarms)) for name, alarms in by_class[:CLASSES_SHOWN]]
+        print()
+        print_table(["class", "false alarms"], [rows], left=2)
+        if len(by_class) > CLASSES_SHOWN:
+            print(f"These are the highest of {len(by_class):,}; {manifest.FILE} has every class.")
+    if choice.rare:
+        print(f"\n{printable(str(choice.rare))}")
 
 
 def print_open_set(summary: Mapping[tuple[str, str, str], Mapping[str, float]]) -> None:

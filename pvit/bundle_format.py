@@ -18,6 +18,7 @@ from pvit.terms import Choice
 
 DETECTOR_FILE = "detector.safetensors"
 CALIBRATION_FILE = "calibration.safetensors"
+NO_BUNDLE_FILE = "no-bundle.txt"
 REMEDY = "Copy the bundle again, or remake it with `pipeline bundle`."
 
 
@@ -99,7 +100,7 @@ class BundleManifest(Manifest):
     @classmethod
     def open(cls, bundle: Path, expect: str | None = None) -> Self:
         """The manifest, with every file checked but the weights, which are checked as they load."""
-        if bundle.is_dir() and not any(bundle.iterdir()):
+        if bundle.is_dir() and all(path.name == NO_BUNDLE_FILE for path in bundle.iterdir()):
             raise PvitError(
                 f"{bundle} is empty. A bundle is calibrated on a share of the training images: "
                 "give them with `pipeline init --train`, or as data.id.train."

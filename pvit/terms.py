@@ -43,6 +43,15 @@ class RareClasses(BaseModel):
     spread: float
     """The 5th percentile and the deviation of the terms' sum on known images."""
 
+    def __str__(self) -> str:
+        names = [f"{name!r} ({count})" for name, count in self.images.items()]
+        more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
+        return (
+            f"Too few training images to be sure of the rate: {', '.join(names[:20])}{more}. "
+            "Images near the mean of such a class count as known, so fewer unknown images are "
+            "caught. Add images to it."
+        )
+
 
 class Choice(Manifest):
     """The detector that is deployed, and that the results call `auto`."""

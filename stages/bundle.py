@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from pvit.bundle_format import (
     CALIBRATION_FILE,
     DETECTOR_FILE,
+    NO_BUNDLE_FILE,
     BundleManifest,
     digests,
     network_folder,
 )
 from pvit.calibration import check_rate
 from pvit.errors import PvitError
-from pvit.files import fingerprint, replacing
+from pvit.files import fingerprint, replacing, write_text
 from pvit.networks.spec import WEIGHTS_FILE
 from pvit.terms import Choice
 from stages.catalog import Catalog
@@ -28,14 +29,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+NO_BUNDLE = "No bundle is made: its threshold is calibrated on a share of training images."
+
 
 def run(config: Config) -> BundleManifest | None:
-    """Write the bundle unless it is current. Without training images, leave its folder empty."""
+    """Write the bundle unless it is current. Without training images, leave only a note."""
     catalog, workspace = Catalog(config), config.workspace
     if not config.has_train:
         with replacing(workspace.bundle, workspace.work) as folder:
-            folder.mkdir()
-        log.info("No bundle is made: its threshold is calibrated on a share of training images.")
+            # DVC warns of an empty folder.
+            write_text(folder / NO_BUNDLE_FILE, f"{NO_BUNDLE}\n")
+        log.info(NO_BUNDLE)
         return None
     rate = config.bundle.false_alarm_rate
     check_rate(rate, catalog.split("calibration").rows)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pvit.errors import PvitError
 from pvit.files import replacing
-from stages.progress import progress
+from pvit.progress import progress
 
 if TYPE_CHECKING:
     from stages.config import Config

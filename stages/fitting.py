@@ -13,11 +13,11 @@ from pvit.fitting.rare import fit_floor
 from pvit.hardware import Hardware
 from pvit.networks.spec import WEIGHTS_FILE
 from pvit.outputs import Head, Outputs
+from pvit.progress import progress
 from pvit.terms import RareClasses, Term
 from stages.catalog import Catalog
 from stages.groups import counted_rows
 from stages.head import collect
-from stages.progress import progress
 from stores.outputs import Store
 
 

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from pvit.fitting.rare import typical_size
 from pvit.outputs import Head
-from stages.progress import progress
+from pvit.progress import progress
 from stores.outputs import Chunk
 
 # The C of `_loss`, for centred features whose root mean square is 1, from strong to weak.
 PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 MOST_ROWS = 20_000
+MOST_VALUES = 2**27  # Bounds the memory for very wide features.
 LEAST_CAP = 50
 BLOCK_ROWS = 1024
 
@@ -31,8 +32,9 @@ class Sample(NamedTuple):
 
 def collect(chunks: Iterable[Chunk], classes: int, most: int = MOST_ROWS) -> Sample:
     """The first labelled rows of each class: about `most` in all, or 50 a class if that is more."""
-    cap, counts, kept = max(LEAST_CAP, most // classes), np.zeros(classes, int), []
+    counts, kept = np.zeros(classes, int), []
     for chunk in chunks:
+        cap = max(LEAST_CAP, min(most, MOST_VALUES // chunk["features"].shape[1]) // classes)
         labels = np.asarray(chunk["labels"])
         order = np.argsort(labels, kind="stable")
         earlier = np.empty_like(labels)

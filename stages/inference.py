@@ -16,8 +16,8 @@ from pvit.networks.group import NetworkGroup
 from pvit.networks.network import Network
 from pvit.prefetch import prefetch
 from pvit.preprocessing import prepare
+from pvit.progress import progress
 from stages.catalog import Catalog
-from stages.progress import progress
 from stages.ranks import Ranks
 from stores.outputs import Chunk, Store, write_store
 from stores.parts import Parts

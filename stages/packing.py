@@ -10,10 +10,10 @@ from typing import Any
 
 from pvit.errors import PvitError
 from pvit.files import file_digest, fingerprint, remove, replacing
+from pvit.progress import progress
 from stages import class_names, splits
 from stages.config import Config
 from stages.intake import Row, Spool, screened, spooling
-from stages.progress import progress
 from stores.shards import GROUPS, UNREADABLE, ShardRecord, SourceManifest, SplitWriter
 from stores.sources import Item
 from stores.sources.csv_list import CsvList

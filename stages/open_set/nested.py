@@ -1,6 +1,7 @@
 """A workspace inside the user's, which holds only one set of known classes."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from pvit.files import fingerprint
 from stages.catalog import Catalog, prior_model
@@ -14,11 +15,7 @@ TRAINING_SPLITS = ("train", "val", "calibration")
 
 
 def items_of(catalog: Catalog, splits: Sequence[str]) -> Iterator[Item]:
-    """The packed images again, with their paths and class names."""
-    for split in catalog.splits(splits).values():
-        for index in (shard.index() for shard in split.shards):
-            for row, (path, label) in enumerate(zip(index.paths, index.labels, strict=True)):
-                yield Item(path, split.classes[label] if label >= 0 else None, index.read(row))
+    return chain.from_iterable(split.items() for split in catalog.splits(splits).values())
 
 
 def nested_config(config: Config, known: Sequence[str], unknown_sets: Sequence[str]) -> Config:
@@ -38,6 +35,7 @@ def nested_config(config: Config, known: Sequence[str], unknown_sets: Sequence[s
         "id": {"train": "train", "test": "test"},
         "ood": {name: name for name in unknown_sets},
         "near": [],
+        "new_to_priors": True,  # No bundle is made, so no test images are needed for a threshold.
     }
     changes = {
         "priors": priors,

@@ -1,9 +1,10 @@
 """The `report` stage: one self-contained HTML page, and its table as Markdown and LaTeX."""
 
 import logging
+from importlib.metadata import version
 from pathlib import Path
 
-from pvit.files import file_digest, fingerprint, write_text
+from pvit.files import fingerprint, write_text
 from stages import score
 from stages.catalog import Catalog
 from stages.config import Config
@@ -30,10 +31,8 @@ def run(config: Config) -> Path:
 
 
 def _inputs(results: Results) -> str:
-    package = Path(__file__).parent
-    own = sorted(path for kind in ("py", "jinja", "css") for path in package.glob(f"*.{kind}"))
-    code = [file_digest(path) for path in (*own, package.with_name("pages.py"))]
-    return fingerprint(results.scores.sealed(), results.curves, code)
+    rate = results.config.bundle.false_alarm_rate
+    return fingerprint(results.scores.sealed(), results.curves, rate, version("pvit"))
 
 
 def _sealed(page: str, inputs: str) -> str:

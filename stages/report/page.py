@@ -1,7 +1,7 @@
 """Fill the template."""
 
 from stages.pages import page_template
-from stages.report import attention, figures, findings, galleries, table
+from stages.report import attention, false_alarms, figures, findings, galleries, table
 from stages.report.results import Results
 
 
@@ -24,6 +24,7 @@ def render(results: Results) -> str:
         roc_curves=figures.roc_curves(results),
         guidances=figures.guidances(results),
         training=figures.training(results),
+        alarms=false_alarms.section(results) if config.has_train else None,
         watched=watched,
         maps=attention.attention_maps(results, watched) if watched else [],
         gradient=attention.GRADIENT,

@@ -14,9 +14,9 @@ from pvit.errors import PvitError
 from pvit.hardware import Hardware
 from pvit.networks.network import Network
 from pvit.networks.spec import Curves
+from pvit.progress import progress
 from stages.catalog import Catalog
 from stages.config import Train
-from stages.progress import progress
 from stages.ranks import Ranks
 from stages.training.batches import Batches
 from stages.training.objective import Objective

@@ -1,0 +1,41 @@
+"""What stands behind the false-alarm rate: the threshold, the rate by class, and the groups."""
+
+from typing import NamedTuple
+
+from pvit.bundle_format import FalseAlarms
+from pvit.fitting.threshold import Calibrated
+from stages.groups import training_groups
+from stages.pages import thumbnail
+from stages.report.galleries import SIDE
+from stages.report.results import Results
+from stages.score import threshold_of
+from stages.splits import describe
+from stores.shards import Group
+
+CLASSES_SHOWN = 30
+GROUPS_SHOWN = 5
+IMAGES_SHOWN = 6
+
+
+class Section(NamedTuple):
+    calibrated: Calibrated
+    classes: list[tuple[str, FalseAlarms]]
+    """Those with the most evidence of a high rate first."""
+    groups_found: str
+    largest: list[tuple[Group, list[tuple[str, str]]]]
+    """Each with the paths and thumbnails of its first images."""
+
+
+def section(results: Results) -> Section:
+    calibrated, groups = (
+        threshold_of(results.catalog, results.scores),
+        training_groups(results.config),
+    )
+
+    def pictures(group: Group) -> list[tuple[str, str]]:
+        images = map(results.catalog.split(group.split).image, group.rows[:IMAGES_SHOWN])
+        return [(path, thumbnail(data, SIDE)) for path, _, data in images]
+
+    classes = sorted(calibrated.by_class.items(), key=lambda item: -item[1].low)[:CLASSES_SHOWN]
+    largest = [(group, pictures(group)) for group in groups[:GROUPS_SHOWN]]
+    return Section(calibrated, classes, describe(groups), largest)
