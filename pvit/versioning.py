@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 @dataclass(frozen=True)
 class Added:
-    """Marks a field that format version 1 lacked, as in `Annotated[bool, Added(was=False)]`."""
+    """Marks a field that an earlier release lacked, as in `Annotated[bool, Added(was=False)]`."""
 
     was: Any
     """The value at which pvit behaves as it did before the field existed."""
