@@ -76,6 +76,16 @@ def init(
 
 
 @command()
+def upgrade(overrides: Overrides = None) -> None:
+    """Bring params.yaml and dvc.yaml up to this release. Here --set is written to params.yaml."""
+    from pipeline import upgrade
+    from pipeline.startup import workspace_settings
+
+    with workspace_settings(overrides) as config:
+        upgrade.run(config.workspace.root, overrides or ())
+
+
+@command()
 def fetch(
     names: Annotated[list[str] | None, Argument(help="Default: those in data.fetch.")] = None,
     overrides: Overrides = None,

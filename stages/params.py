@@ -20,7 +20,7 @@ MAX_VALUES = 200_000
 Settings = dict[str, Any]
 
 
-def _parse(text: str | bytes, origin: str) -> Any:
+def parse(text: str | bytes, origin: str) -> Any:
     """YAML 1.2, as DVC reads it: 1e-3 is a number, and `no` is text."""
     if len(text) > MAX_BYTES:
         raise PvitError(f"{origin} is larger than the limit of {MAX_BYTES // 2**20} MiB.")
@@ -42,7 +42,7 @@ def _parse(text: str | bytes, origin: str) -> Any:
 
 def read_settings(path: Path) -> Settings:
     with path.open("rb") as stream:
-        settings = _parse(stream.read(MAX_BYTES + 1), path.name) or {}
+        settings = parse(stream.read(MAX_BYTES + 1), path.name) or {}
     if not isinstance(settings, dict):
         raise PvitError(f"{path.name} must hold `key: value` lines.")
     return settings
@@ -66,7 +66,7 @@ def parse_overrides(overrides: Sequence[str]) -> Settings:
             raise PvitError(f"--set takes KEY=VALUE, not {override!r}.")
         # A path may hold " #" or ": ", which mean something else in YAML.
         literal = (" #" in text or ": " in text) and not text.startswith(("[", "{", "'", '"'))
-        value: Any = text if literal else _parse(text, f"--set {key}")
+        value: Any = text if literal else parse(text, f"--set {key}")
         for part in reversed(key.strip().split(".")):
             value = {part: value}
         settings = merge(settings, value)
@@ -117,22 +117,27 @@ def render(config: Config) -> str:
 
 
 def _section_lines(section: Section, indent: str) -> Iterator[str]:
-    for key, field in type(section).model_fields.items():
-        if not indent:
-            yield ""
-        text, prefix = " ".join((field.description or "").split()), f"{indent}# "
-        yield from textwrap.wrap(text, 100, initial_indent=prefix, subsequent_indent=prefix)
-        yield from _value_lines(key, getattr(section, key), indent)
+    for key, value in section:
+        yield from comment_lines(section, key, indent)
+        yield from value_lines(key, value, indent)
 
 
-def _value_lines(key: str, value: Any, indent: str) -> Iterator[str]:
+def comment_lines(section: Section, key: str, indent: str) -> Iterator[str]:
+    if not indent:
+        yield ""
+    text = " ".join((type(section).model_fields[key].description or "").split())
+    prefix = f"{indent}# "
+    yield from textwrap.wrap(text, 100, initial_indent=prefix, subsequent_indent=prefix)
+
+
+def value_lines(name: str, value: Any, indent: str) -> Iterator[str]:
+    key = name if parse(name, name) == name else json.dumps(name)
     if isinstance(value, Section):
         yield f"{indent}{key}:"
         yield from _section_lines(value, indent + "  ")
     elif isinstance(value, dict) and value:
         yield f"{indent}{key}:"
-        for name, inner in value.items():
-            plain = _parse(name, name) == name
-            yield from _value_lines(name if plain else json.dumps(name), inner, indent + "  ")
+        for inner_name, inner in value.items():
+            yield from value_lines(inner_name, inner, indent + "  ")
     else:
         yield f"{indent}{key}: {json.dumps(value, ensure_ascii=False)}"
