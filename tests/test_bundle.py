@@ -249,9 +249,9 @@ def test_a_swapped_network_or_a_later_format_is_refused(bundled, tmp_path, monke
         pvit.load(folder)
     manifest = BundleManifest.open(bundled.workspace.bundle)
     with monkeypatch.context() as later:
-        later.setattr(BundleManifest, "VERSION", 2)
+        later.setattr(BundleManifest, "VERSION", 99)
         manifest.write(folder)
-    with pytest.raises(pvit.PvitError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(pvit.PvitError, match=r"format version 99.*Upgrade"):
         pvit.load(folder)
 
 

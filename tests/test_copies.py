@@ -183,9 +183,8 @@ def test_a_listed_group_stays_in_one_split_even_across_classes(tmp_path):
 def test_near_copies_of_training_images_in_test_are_counted_and_left_out(tmp_path, caplog):
     write_scenes(tmp_path / "train", range(40))
     write_scenes(tmp_path / "test", range(36, 50), frames=2)
-    test = paths_by_split(config := configure(tmp_path, id={"train": "train", "test": "test"}))[
-        "test"
-    ]
+    config = configure(tmp_path, id={"train": "train", "test": "test"})
+    test = paths_by_split(config)["test"]
     assert "8 of the 28 test images have a copy" in caplog.text
     counted, _ = compare_test(config)
     assert sorted(int(seed_of(test[row])) for row in counted) == list(range(40, 50))

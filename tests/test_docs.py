@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import shell
+from conftest import posix_only, shell
 
 from pvit.outputs import Outputs
 from stages.config import Config, Prior, Section
@@ -41,6 +41,7 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
+@posix_only
 def test_the_readmes_walk_through(images, tiny_prior, tmp_path):
     """As it is written, except for a small prior; there is no git, no test set and no OOD set."""
     shutil.copytree(images / "train", tmp_path / "images/train")

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import shell
+from conftest import posix_only, shell
 from ruamel.yaml import YAML
 
 from pipeline import dvc_file
@@ -77,6 +77,7 @@ def test_a_workspace_through_its_life(new_workspace, images, tmp_path):
     assert verdicts.stdout.count("unknown") >= 38
 
 
+@posix_only
 def test_dvc_sees_linked_folders_and_weights_named_later(
     new_workspace, images, tiny_prior, tmp_path
 ):
@@ -128,6 +129,7 @@ def test_dvc_yaml_follows_a_path_that_becomes_a_list(new_workspace, images, tmp_
     assert f"does not watch {images / 'test'}" in caplog.text
 
 
+@posix_only
 def test_a_link_that_dvc_cannot_name_is_passed_over(new_workspace, images, tmp_path, caplog):
     (train := tmp_path / "train").mkdir()
     (train / "caf\udce9").symlink_to(images / "train/d0")

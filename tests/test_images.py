@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import posix_only
 from PIL import Image
 
 from pvit.images import MAX_FILE_BYTES, UnreadableImage, decode
@@ -185,6 +186,7 @@ def test_a_bad_file_names_its_fault(data, cause):
         decode(data, side=1)
 
 
+@posix_only
 def test_bad_paths(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with (tmp_path / "huge").open("wb") as stream:

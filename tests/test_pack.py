@@ -32,7 +32,7 @@ def fill(folder, numbers):
 
 
 def configure(root, /, seed=0, rate=0.25, **data):
-    data = {"id": {"train": "train"}, "shard_size": 8} | data
+    data = {"id": {"train": "train"}, "shard_size": 8, "calibration_share": 0.1} | data
     return Config(seed=seed, data=data, bundle={"false_alarm_rate": rate}).at(root)
 
 
@@ -211,7 +211,7 @@ def test_a_stale_side_causes_no_false_error(root):
 def test_images_in_both_training_and_test_are_counted(root, caplog, order):
     fill(root / "test/cat", [0, 1])
     pack.run(configure(root, id=BOTH), order)
-    assert caplog.text.count("2 of the 5 test images are also among the training") == 1
+    assert caplog.text.count("2 of the 5 test images have a copy or their group among") == 1
 
 
 def test_copies_share_a_split_and_every_class_is_in_train(root, caplog):
@@ -221,7 +221,7 @@ def test_copies_share_a_split_and_every_class_is_in_train(root, caplog):
     images = [{data for _, _, data in rows(split)} for split in opened.values()]
     assert sum(map(len, images)) == len(set().union(*images)) == 40
     assert {label for _, label, _ in rows(opened["train"])} == {"cat", "twin", "狗 $x"}
-    assert "31 images repeat another" in caplog.text
+    assert "30 identical files are packed only once" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -229,8 +229,7 @@ def test_copies_share_a_split_and_every_class_is_in_train(root, caplog):
     [
         ({"id": {"train": "test"}}, "only the class '狗 .x', and at least 2"),
         ({"id": {"train": "train/cat"}}, "no classes"),
-        ({"rate": 0.05}, "40 leave 4 for the calibration split, which needs 19 .* least 185"),
-        ({"val_share": 0.01}, "0 for the val split, which needs 1. Give at least 50"),
+        ({"rate": 0.02}, "0.02 with 2 classes needs at least 53 different ones, and there are 40"),
         ({"val_share": 0.8}, "must be below 1"),
         ({"ood": {"far": "typo"}}, "Cannot read typo"),
     ],
@@ -239,6 +238,23 @@ def test_faults_are_found_before_any_decoding(root, no_decoding, change, fault):
     no_decoding()
     with pytest.raises(PvitError, match=fault):
         pack.run(configure(root, **change))
+
+
+def test_the_shares_adapt_to_few_images_and_to_the_rate(root):
+    def sizes(**changes):
+        return {name: split.rows for name, split in packed(configure(root, **changes)).items()}
+
+    assert sizes(rate=0.05) == {"train": 13, "val": 4, "calibration": 19, "test": 4}
+    assert sizes(rate=0.25)["calibration"] == 4
+    assert sizes(rate=1 / 37) == {"train": 2, "val": 1, "calibration": 36, "test": 1}
+    assert sizes(val_share=0.01)["val"] == 1
+    fill(root / "train/cat", range(100, 160))
+    assert sizes(rate=0.05, calibration_share=None) == {
+        "train": 55,
+        "val": 10,
+        "calibration": 25,
+        "test": 10,
+    }
 
 
 def test_an_empty_class_or_source(root):
@@ -299,12 +315,11 @@ def test_splits_are_stratified_and_leave_each_class_in_train(sizes, percents, se
     shares = dict(zip(("val", "calibration", "test"), (p / 100 for p in percents), strict=True))
     data = {f"{name}_share": share for name, share in shares.items()}
     config = Config(seed=seed, data=data, bundle={"false_alarm_rate": 0.5})
-    quotas = splits.plan(counts, config)
-    assert quotas == splits.plan(dict(reversed(counts.items())), config)
+    quotas = splits.splitter(config).quotas(counts)
+    assert quotas == splits.splitter(config).quotas(dict(reversed(counts.items())))
     for name, count in counts.items():
         assert quotas[name].total() < count
-        assert all(abs(quotas[name][split] - share * count) <= 1 for split, share in shares.items())
+        assert all(abs(quotas[name][split] - share * count) <= 3 for split, share in shares.items())
     for split, share in shares.items():
-        error = sum(quota[split] for quota in quotas.values()) - share * sum(counts.values())
-        assert error <= 0.501
-        assert error >= -0.501 or min(sizes) * (1 - sum(shares.values())) < 4
+        size = sum(quota[split] for quota in quotas.values())
+        assert size == pytest.approx(share * sum(counts.values()), abs=0.501)

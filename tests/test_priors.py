@@ -259,11 +259,15 @@ def test_a_classifier_that_knows_the_classes_is_not_judged_by_holding_them_out(o
 
 
 @pytest.mark.parametrize("own_head", ["true", "false"])
-def test_a_users_classifier_needs_test_images_to_check_its_threshold(own, own_head, caplog):
+def test_a_users_classifier_without_test_images_is_refused_at_once(own, own_head, cli):
     config, _ = own(range(6), f"priors.mine.own_head={own_head}", test=None)
-    run_stages(config)
-    bundle.run(config)
-    assert "If mine was trained on these images" in caplog.text
+    pack.run(config)
+    code, _, err = cli(config.workspace.root, "precompute-priors")
+    assert code == 1
+    assert "at least 38 different images that it was not trained on" in err
+    assert not config.workspace.parts.exists()
+    run_stages(allowed := changed(config, "data.new_to_priors=true"))
+    assert bundle.run(allowed).threshold.split == "calibration"
 
 
 @pytest.fixture
@@ -302,13 +306,9 @@ def test_training_images_among_the_test_images_set_no_threshold(memoriser, image
 
 
 def test_too_few_unseen_images_for_such_a_classifier_are_refused(memoriser):
-    config = memoriser(
-        "bundle.detector=mine/maxlogit",
-        "bundle.false_alarm_rate=0.005",
-        "data.calibration_share=0.5",
-    )
-    with pytest.raises(PvitError, match="at least 398 images that it has not seen"):
-        bundle.run(config)
+    config = memoriser("bundle.detector=mine/maxlogit", "data.calibration_share=0.5")
+    with pytest.raises(PvitError, match="at least 398 different images that it was not trained on"):
+        bundle.run(changed(config, "bundle.false_alarm_rate=0.005"))
 
 
 def test_a_classifier_that_favours_no_images_is_calibrated_as_any_other(own):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import posix_only
 from PIL import Image
 from test_sources import write_archive, write_folder
 
@@ -186,6 +187,7 @@ def test_a_copied_project_reads_its_own_files(cli, lay_out, tmp_path):
     assert "'cat', 'dog', 'owl'" in cli(new / "w", "pack")[2]
 
 
+@posix_only
 def test_an_absolute_path_stays_absolute_and_a_link_stays_a_link(cli, tmp_path):
     write_folder(tmp_path, {"disk/train/a/1.png": b""})
     (tmp_path / "data").symlink_to(tmp_path / "disk")

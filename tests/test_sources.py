@@ -6,6 +6,7 @@ import tarfile
 import zipfile
 
 import pytest
+from conftest import posix_only
 
 from pvit.errors import PvitError
 from stores.sources import Item, Location, archive, open_source, read_source
@@ -80,6 +81,7 @@ def test_a_single_file_and_a_missing_source(tmp_path):
         read_source(tmp_path / "typo", "typo")
 
 
+@posix_only
 def test_linked_folders_are_read_once_and_loops_end(tmp_path):
     write_folder(tmp_path, {"in/a/1.png": b"a", "in/b/1.png": b"b", "far/c/1.png": b"c"})
     links = {"a/loop": "in", "a/up": ".", "a/peer": "in/b", "c": "far/c", "c/up": "far"}

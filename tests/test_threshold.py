@@ -77,24 +77,32 @@ def test_the_measured_rate_follows_the_setting_without_scoring_again(workspace, 
     assert written["rate"] == pytest.approx(100 * measured.alarms / measured.images, abs=0.001)
 
 
+def flagged(loaded, paths):
+    return np.mean([each.verdict == "unknown" for each in loaded.detect(paths)])
+
+
 def test_a_rare_class_is_named_and_mostly_kept(new_workspace, images, tmp_path, cli):
-    train = shutil.copytree(images / "train", tmp_path / "train")
-    for path in sorted((train / "d4").iterdir())[8:]:
-        path.unlink()
-    config = new_workspace(tmp_path / "work", "train.epochs=0", train=str(train), test=None, ood=[])
-    run_stages(config)
-    _, out, _ = cli(config.workspace.root, "bundle")
-    assert "Too few training images to be sure of the rate: 'd4'" in out
-    loaded = load(config)
-    fresh = [*(images / "test/d4").iterdir(), *sorted((images / "train/d4").iterdir())[8:]]
-
-    def flagged(paths):
-        return np.mean([each.verdict == "unknown" for each in loaded.detect(paths)])
-
-    assert flagged(fresh) <= 0.2
-    assert flagged(images / "noise") > 0.9
-    loaded.detector.floor = None
-    assert flagged(fresh) > 0.3
+    """Each digit in turn has only 8 images. One draw of 8 says little, so the mean counts."""
+    spared, unspared = [], []
+    for name in ("d0", "d1", "d2", "d3", "d4", "d5"):
+        train = shutil.copytree(images / "train", tmp_path / name)
+        removed = np.random.default_rng(0).permutation(sorted((train / name).iterdir()))[8:]
+        for path in removed:
+            path.unlink()
+        settings = ["train.epochs=0", "score.detectors=[]", "data.shard_size=256"]
+        config = new_workspace(
+            tmp_path / f"{name}-run", *settings, train=str(train), test=None, ood=[]
+        )
+        run_stages(config)
+        _, out, _ = cli(config.workspace.root, "bundle")
+        assert f"Too few training images to be sure of the rate: '{name}'" in out
+        loaded, fresh = load(config), [images / "train" / name / path.name for path in removed]
+        assert flagged(loaded, images / "noise") > 0.9
+        spared.append(flagged(loaded, fresh))
+        loaded.detector.floor = None
+        unspared.append(flagged(loaded, fresh))
+    assert np.mean(spared) <= 0.2
+    assert np.mean(unspared) > 1.5 * np.mean(spared)
     pytest.importorskip("onnxruntime")
     assert cli(tmp_path, "export-onnx", config.workspace.bundle, "rare.onnx")[0] == 0
 
