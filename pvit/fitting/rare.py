@@ -16,7 +16,7 @@ MIN_IMAGES = 3
 # The share of a rare class that its own score should keep above the threshold.
 KEPT = 0.9
 # The share of other classes' images that may pass as one of the rare classes.
-MAX_LET_IN = 0.25
+MAX_LET_IN = 0.5
 
 
 def typical_size(counts: np.ndarray) -> float:
