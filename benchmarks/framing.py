@@ -15,6 +15,8 @@ from PIL import Image
 
 from pipeline.tables import print_table
 from pvit.detectors import create
+from pvit.fitting.auto import FROZEN_SUM
+from pvit.fitting.heads import Sample, fit_head
 from pvit.hardware import Hardware
 from pvit.images import decode
 from pvit.metrics import auroc
@@ -22,9 +24,7 @@ from pvit.networks.network import Network
 from pvit.networks.priors import load_prior
 from pvit.outputs import Outputs
 from pvit.preprocessing import Frame
-from stages.auto import FROZEN_SUM
 from stages.config import DEFAULT_PRIOR
-from stages.head import Sample, fit_head
 
 FRAMES: tuple[Frame, ...] = ("crop", "squash", "pad")
 # Each image is cut to one of these ratios of width to height, drawn at random.

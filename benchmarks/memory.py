@@ -18,7 +18,7 @@ from pvit.networks.spec import NetworkSpec
 from pvit.outputs import Head
 from pvit.preprocessing import Preprocessing
 from stages import params, score
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
 from stores.outputs import Chunk, write_store
 from stores.shards import Split
 
@@ -86,7 +86,7 @@ def score_generated_stores(scale: float) -> None:
             paths = np.array([f"{row}.jpg" for row in rows.tolist()], dtype=object)
             yield {key: values.numpy() for key, values in arrays.items()} | {"paths": paths}
 
-    with patch("stages.catalog.open_splits", return_value=splits):
+    with patch("stages.common.catalog.open_splits", return_value=splits):
         catalog, prior = Catalog(config), config.guide
         network.save(catalog.network_folder(prior), catalog.inputs(prior))
         for name, rows in sizes.items():

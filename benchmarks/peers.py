@@ -12,15 +12,16 @@ from benchmarks.detectors import SHARED, peer_scores
 from pipeline.tables import print_table
 from pvit import metrics
 from pvit.detectors import create
+from pvit.fitting.fitter import Fitter
 from pvit.outputs import Outputs
-from stages import params, score
-from stages.catalog import Catalog
-from stages.fitting import Fitter
+from stages import params
+from stages.common.catalog import Catalog
+from stages.common.scores import current_scores, scored_splits
 
 
 def main(workspace: Path) -> None:
     catalog = Catalog(params.load(workspace))
-    prior, splits = catalog.config.guide, score.scored_splits(catalog.config)
+    prior, splits = catalog.config.guide, scored_splits(catalog.config)
     train, *parts = (Outputs.concatenate(catalog.store(prior, name)) for name in ["train", *splits])
     head, queries = Fitter(catalog).head(prior), Outputs.concatenate(parts)
     trials = {name: (name, create(name).settings) for name in SHARED if name != "knn"}
@@ -34,7 +35,7 @@ def main(workspace: Path) -> None:
             for split, scores in zip(splits[1:], unknown, strict=True):
                 pair = metrics.fpr95(known, scores), -metrics.auroc(known, scores)
                 figures[split].append((*pair, label))
-    ours = {f"ood-{r.ood_set}": r for r in score.current(catalog).rows if r.detector == "auto"}
+    ours = {f"ood-{r.ood_set}": r for r in current_scores(catalog).rows if r.detector == "auto"}
     rows = []
     for split, results in figures.items():
         (fpr95, auroc, label), row = min(results), ours[split]

@@ -10,8 +10,9 @@ import numpy as np
 import pvit
 from benchmarks.harness import Options
 from pvit.metrics import auroc
-from stages import params, score
-from stages.catalog import Catalog
+from stages import params
+from stages.common.catalog import Catalog
+from stages.common.scores import scored_splits
 
 COLUMNS = ("float32", "bfloat16", "change")
 MOST_ROWS = 1000
@@ -26,7 +27,7 @@ def run(options: Options) -> Iterator[tuple[str, float, float, float]]:
 
 def _figures(options: Options, catalog: Catalog, precision: str) -> dict[str, float]:
     bundle, scores, figures = pvit.load(options.bundle, options.device, precision), {}, {}
-    for name, split in catalog.splits(score.scored_splits(catalog.config)).items():
+    for name, split in catalog.splits(scored_splits(catalog.config)).items():
         drawn = np.random.default_rng(0).permutation(split.rows)  # `test` is sorted by class.
         rows = np.sort(drawn[: options.count(MOST_ROWS)])
         results = bundle.detect(split.image(row)[2] for row in rows)

@@ -15,9 +15,9 @@ from torchvision.datasets import ImageFolder
 from benchmarks.harness import Comparison, Options, in_turns, write_photos, write_weights
 from pvit.hardware import Hardware
 from stages import pack, params, priors
-from stages.catalog import Catalog
-from stages.ranks import Ranks
-from stages.training.loop import train
+from stages.common.catalog import Catalog
+from stages.common.ranks import Ranks
+from stages.train.loop import train
 
 CLASSES = 4
 

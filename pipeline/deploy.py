@@ -14,8 +14,8 @@ from pvit.errors import PvitError
 from pvit.files import replacing
 
 if TYPE_CHECKING:
-    from pvit.bundle import Detection
-    from pvit.networks.architectures import Factories
+    from pvit.bundle.detecting import Detection
+    from pvit.networks.factories import Factories
     from stages.detect import Tally
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def detect(
         tally = Tally(loaded.rate(false_alarm_rate), len(loaded.calibration))
         gallery = None
         if page:
-            from stages.gallery import Gallery
+            from stages.detect.gallery import Gallery
 
             gallery = Gallery(loaded, folder, workspace)
 

@@ -17,7 +17,7 @@ from jinja2 import Environment, PackageLoader
 from pvit.errors import PvitError
 from pvit.files import write_text
 from pvit.names import as_text
-from stages.catalog import prior_files
+from stages.common.catalog import prior_files
 from stages.config import Config
 from stages.pack import locate
 from stores.sources import open_source
@@ -51,7 +51,7 @@ def refresh(config: Config) -> None:
     paths = map(config.path, chain.from_iterable(config.source_paths.values()))
     datasets = {config.workspace.dataset(name) for name in config.data.fetch}
     present = all(path.exists() or path in datasets for path in paths)
-    if config.provisional or not (present and file.is_file()):
+    if config.has_overrides or not (present and file.is_file()):
         return
     try:
         text, wanted = file.read_text(encoding="utf-8", errors="replace"), render(config)

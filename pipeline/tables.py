@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from pipeline.verdicts import printable
-from pvit.bundle_format import BundleManifest
+from pvit.bundle.format import BundleManifest
 from stores.scores import Scores
 
 CLASSES_SHOWN = 20

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pipeline import dvc_file
 from pipeline.dvc_file import DVC_FILE
+from pipeline.params_edit import completed
 from pvit.errors import PvitError
 from pvit.files import replacing, write_text
 from stages import params
 from stages.params import PARAMS_FILE
-from stages.params_edit import completed
 
 log = logging.getLogger(__name__)
 

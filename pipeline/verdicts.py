@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from stores.tables import stream_csv
 
 if TYPE_CHECKING:
-    from pvit.bundle import Detection
+    from pvit.bundle.detecting import Detection
 
 COLUMNS = ("path", "class", "score", "p_value", "verdict", "error")
 MAX_CLASS_WIDTH = 30

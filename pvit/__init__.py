@@ -9,17 +9,24 @@ from typing import TYPE_CHECKING, Any
 from pvit.errors import PvitError
 
 __all__ = ["Bundle", "Detection", "Head", "Outputs", "PvitError", "load"]
+_MODULES = {
+    "Bundle": "pvit.bundle.detecting",
+    "Detection": "pvit.bundle.detecting",
+    "Head": "pvit.outputs",
+    "Outputs": "pvit.outputs",
+    "load": "pvit.bundle.loading",
+}
 
 if TYPE_CHECKING:
-    from pvit.bundle import Bundle, Detection, load
+    from pvit.bundle.detecting import Bundle, Detection
+    from pvit.bundle.loading import load
     from pvit.outputs import Head, Outputs
 else:
 
     def __getattr__(name: str) -> Any:
-        if name not in __all__:
+        if name not in _MODULES:
             raise AttributeError(f"module 'pvit' has no attribute {name!r}")
-        home = "pvit.outputs" if name in ("Head", "Outputs") else "pvit.bundle"
-        return getattr(import_module(home), name)
+        return getattr(import_module(_MODULES[name]), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

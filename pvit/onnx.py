@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pvit.bundle import Bundle, load, void_unless_finite
+from pvit.bundle.detecting import Bundle, void_unless_finite
+from pvit.bundle.loading import load
 from pvit.calibration import p_values
 from pvit.errors import PvitError
 from pvit.files import replacing

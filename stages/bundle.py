@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pvit.bundle_format import (
+from pvit.bundle.format import (
     CALIBRATION_FILE,
     DETECTOR_FILE,
     NO_BUNDLE_FILE,
@@ -18,10 +18,10 @@ from pvit.errors import PvitError
 from pvit.files import fingerprint, replacing, write_text
 from pvit.networks.spec import WEIGHTS_FILE
 from pvit.terms import Choice
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
+from stages.common.scores import choice_inputs
+from stages.common.threshold import KNOWN_SPLITS, calibrated, check_own_classifier
 from stages.config import Config
-from stages.scoring_inputs import choice_inputs
-from stages.threshold import KNOWN_SPLITS, calibrated, check_own_classifier
 from stores.scores import CHOICE_FOLDER, REMEDY
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _write(folder: Path, catalog: Catalog, choice: Choice, inputs: str) -> Bundl
     import torch
     from safetensors.torch import save
 
-    from stages.fitting import Fitter
+    from pvit.fitting.fitter import Fitter
 
     fitter = Fitter(catalog)
     detector = fitter.combination(choice.terms, choice.rare)

@@ -243,7 +243,7 @@ class Config(Section):
     """How work uses the machine. A change here makes nothing stale."""
 
     _root: Path = PrivateAttr(default_factory=Path.cwd)
-    _provisional: bool = PrivateAttr(default=False)
+    _has_overrides: bool = PrivateAttr(default=False)
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:
@@ -253,16 +253,16 @@ class Config(Section):
             raise ValueError(f"data.near names {unknown}, which data.ood lacks")
         return self
 
-    def at(self, root: Path, provisional: bool = False) -> Self:
+    def at(self, root: Path, has_overrides: bool = False) -> Self:
         """The same settings for the workspace in the folder `root`."""
         config = self.model_copy()
-        config._root, config._provisional = root.absolute(), provisional
+        config._root, config._has_overrides = root.absolute(), has_overrides
         return config
 
     @property
-    def provisional(self) -> bool:
-        """Whether these settings are for one run, so that what they do not list must be kept."""
-        return self._provisional
+    def has_overrides(self) -> bool:
+        """Whether `--set` changed these settings. Outputs that they do not list are then kept."""
+        return self._has_overrides
 
     @property
     def workspace(self) -> Workspace:

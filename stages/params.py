@@ -108,7 +108,7 @@ def load(root: Path = Path(), overrides: Sequence[str] = ()) -> Config:
             "with `pipeline init DIR`."
         )
     settings = merge(read_settings(root / PARAMS_FILE), parse_overrides(overrides))
-    return validate(settings, root).at(root, provisional=bool(overrides))
+    return validate(settings, root).at(root, has_overrides=bool(overrides))
 
 
 def render(config: Config) -> str:

@@ -3,10 +3,10 @@
 import logging
 
 from pvit.files import remove
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
+from stages.common.ranks import Ranks, join_ranks
+from stages.common.upkeep import remove_unlisted, stale_stores
 from stages.config import Config
-from stages.ranks import Ranks, join_ranks
-from stages.upkeep import remove_unlisted, stale_stores
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ def run(config: Config) -> None:
 def predict(catalog: Catalog, ranks: Ranks) -> None:
     config, workspace = catalog.config, catalog.workspace
     if wanted := ranks.on_first(lambda: stale_stores(catalog, config.trained)):
-        from stages.inference import Inference
+        from stages.common.inference import Inference
 
         networks = {name: catalog.network(name) for name in config.trained}
         Inference(catalog, ranks, networks, config.guide).fill(wanted)

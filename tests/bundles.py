@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 import pvit
-from stages import auto, bundle, params
-from stages.catalog import Catalog
-from stages.fitting import Fitter
+from pvit.fitting import auto
+from pvit.fitting.fitter import Fitter
+from stages import bundle, params
+from stages.common.catalog import Catalog
 
 PAGE = Path(__file__).parents[1] / "docs" / "deployment.md"
 

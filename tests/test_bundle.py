@@ -15,15 +15,16 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import pvit
-from pvit.bundle_format import BundleManifest
+from pvit.bundle.format import BundleManifest
 from pvit.calibration import p_values
 from pvit.combination import Combination
 from pvit.detectors import create
 from pvit.files import remove
+from pvit.fitting import auto
 from pvit.hardware import Hardware
 from pvit.terms import Term
-from stages import auto, bundle
-from stages.catalog import Catalog
+from stages import bundle
+from stages.common.catalog import Catalog
 from stores.scores import Scores
 
 

@@ -15,8 +15,9 @@ from benchmarks.harness import scene
 from pvit.copies import find_copies
 from pvit.errors import PvitError
 from stages import bundle, pack, report
+from stages.common.groups import compare_test
+from stages.common.splits import open_splits
 from stages.config import Config
-from stages.groups import compare_test
 
 SIZE = (128, 96)
 
@@ -59,7 +60,7 @@ def write_scenes(folder, seeds, frames=1):
 
 def paths_by_split(config):
     pack.run(config)
-    splits = pack.open_splits(config).items()
+    splits = open_splits(config).items()
     return {name: [item.path for item in split.items()] for name, split in splits}
 
 

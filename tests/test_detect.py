@@ -19,8 +19,8 @@ from PIL import Image
 from test_images import GREY, PIXELS, encoded, oriented, rgb
 
 from pvit import inputs
-from stages import gallery
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
+from stages.detect import gallery
 
 FORMATS = ("PNG", "BMP", "TIFF", "WEBP", "GIF")
 NAMES = [

@@ -16,7 +16,7 @@ from processes import parts, start, wait_for
 
 from pvit.errors import PvitError
 from stages import pack, priors, score
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
 
 
 def snapshot(config):

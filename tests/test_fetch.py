@@ -13,6 +13,7 @@ from torchvision import datasets
 from pvit.errors import PvitError
 from pvit.images import decode
 from stages import fetch, pack
+from stages.common.splits import open_splits
 from stages.config import Config
 from stores.sources import read_source
 
@@ -111,7 +112,7 @@ def test_embedded_digits(tmp_path):
 def test_pack_fetches_a_missing_data_set_with_the_same_bytes_each_time(tmp_path):
     config = Config(data={"ood": {"far": "datasets/photos.tar"}}).at(tmp_path)
     pack.run(config)
-    assert pack.open_splits(config)["ood-far"].rows == 150
+    assert open_splits(config)["ood-far"].rows == 150
     path = config.workspace.dataset("photos")
     first = path.read_bytes()
     path.write_bytes(b"mine")

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import pvit
-from pvit.bundle_format import BundleManifest
+from pvit.bundle.format import BundleManifest
 from pvit.combination import Floor
 from pvit.files import fingerprint
 from pvit.networks.network import Network

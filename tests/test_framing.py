@@ -12,8 +12,8 @@ from PIL import Image
 
 from benchmarks import framing
 from pvit.hardware import Hardware
-from stages.catalog import Catalog
-from stages.training.start import starting_network
+from stages.common.catalog import Catalog
+from stages.train.start import starting_network
 
 
 def test_the_edges_of_a_wide_frame_change_the_score(bundled, loaded, tmp_path, cli):

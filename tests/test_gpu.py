@@ -7,7 +7,7 @@ from conftest import LEARNING, LEARNT, run_stages, shell
 
 import pvit
 from stages import bundle, report, score
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
 
 pytestmark = pytest.mark.gpu
 

@@ -22,9 +22,9 @@ from pvit import hardware
 from pvit.networks import batches
 from pvit.networks.group import NetworkGroup
 from pvit.outputs import Outputs
-from stages.catalog import Catalog
-from stages.training import objective
-from stages.training.batches import Batch
+from stages.common.catalog import Catalog
+from stages.train import objective
+from stages.train.batches import Batch
 
 CHECKOUT = Path(__file__).parents[1]
 POSIX_MODULES = {"fcntl", "grp", "pty", "pwd", "resource", "termios", "tty"}

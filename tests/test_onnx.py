@@ -17,7 +17,7 @@ import pvit
 from pvit.detectors import DETECTORS
 from pvit.preprocessing import Preprocessing, prepare
 from stages import bundle
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
 
 onnxruntime = pytest.importorskip("onnxruntime")
 

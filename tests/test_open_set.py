@@ -8,9 +8,11 @@ import zarr
 from PIL import Image
 
 from pvit.errors import PvitError
-from stages import head, inference, open_set
+from pvit.fitting import heads
+from stages import open_set
+from stages.common import inference
 from stages.open_set.protocol import CLASS_COUNTS, published_trials, seeded_trials
-from stages.training import loop
+from stages.train import loop
 
 QUICK = ["data.calibration_share=0.2", "score.detectors=[energy]", "train.batch_size=32"]
 SIDES = ("test", "ood-others")
@@ -35,8 +37,8 @@ def test_seeded_splits_follow_the_seed():
 
 
 def test_no_unknown_class_reaches_any_fit(new_workspace, images, tmp_path, monkeypatch):
-    fitted, real = [], head.fit_head
-    monkeypatch.setattr(head, "fit_head", lambda *given: fitted.append(given[2]) or real(*given))
+    fitted, real = [], heads.fit_head
+    monkeypatch.setattr(heads, "fit_head", lambda *given: fitted.append(given[2]) or real(*given))
     shutil.copytree(images / "train", tmp_path / "train")
     config = new_workspace(tmp_path / "w", *QUICK, train=str(tmp_path / "train"), ood=[])
     before = open_set.run(config, known=4, splits=1)

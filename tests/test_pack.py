@@ -14,8 +14,10 @@ from PIL import Image
 
 from pvit.errors import PvitError
 from pvit.manifest import StaleError
-from stages import intake, pack, packing, splits
+from stages import pack
+from stages.common.splits import open_splits, splitter
 from stages.config import Config
+from stages.pack import intake, writing
 from stores.sources import Item, read_source
 
 
@@ -47,7 +49,7 @@ def rows(split):
 
 def packed(config):
     pack.run(config)
-    return pack.open_splits(config)
+    return open_splits(config)
 
 
 def contents(root):
@@ -126,7 +128,7 @@ def test_only_changed_sources_are_packed_and_unlisted_ones_go(root, caplog, no_d
     assert rows(packed(config)["ood-far"])[0][2] == png(52)
     assert "train: the shards are current" in caplog.text
     no_decoding()
-    pack.run(configure(root).at(root, provisional=True))
+    pack.run(configure(root).at(root, has_overrides=True))
     assert config.workspace.shards("ood-far").exists()
     pack.run(configure(root))
     assert not config.workspace.shards("ood-far").exists()
@@ -135,15 +137,15 @@ def test_only_changed_sources_are_packed_and_unlisted_ones_go(root, caplog, no_d
 def test_opening_needs_current_settings_and_no_images(root):
     config = configure(root, ood={"far": "far"})
     with pytest.raises(StaleError, match="pipeline pack"):
-        pack.open_splits(config)
+        open_splits(config)
     pack.run(config)
     shutil.rmtree(root / "train")
-    assert pack.open_splits(config)["train"].rows == 28
+    assert open_splits(config)["train"].rows == 28
     for change in ({"seed": 1}, {"val_share": 0.2}, {"id": BOTH}):
         changed = configure(root, ood={"far": "far"}, **change)
-        assert pack.open_splits(changed, ["ood-far"])["ood-far"].rows == 2
+        assert open_splits(changed, ["ood-far"])["ood-far"].rows == 2
         with pytest.raises(StaleError, match=r"other settings.*pipeline pack"):
-            pack.open_splits(changed, ["val"])
+            open_splits(changed, ["val"])
 
 
 @pytest.mark.parametrize("fault", ["flip", "cut", "gone", "index", "swap"])
@@ -160,7 +162,7 @@ def test_damage_is_named_and_repaired(root, fault):
         faulty = {"flip": data, "cut": data[:3072], "swap": neighbour.path.read_bytes()}
         shard.path.write_bytes(faulty[fault])
     checks = [shard.verify, lambda: shard.index().read(3)]
-    for check in checks + [lambda: pack.open_splits(config)] * (fault in ("cut", "gone")):
+    for check in checks + [lambda: open_splits(config)] * (fault in ("cut", "gone")):
         with pytest.raises(StaleError, match=r"train-00000.*Run `pipeline pack`\."):
             check()
     pack.run(config)
@@ -203,7 +205,7 @@ def test_a_stale_side_causes_no_false_error(root):
     fill(root / "train/owl", [61])
     pack.run(config, ["test"])
     with pytest.raises(PvitError, match="class 'owl'"):
-        pack.open_splits(config)
+        open_splits(config)
     assert packed(config)["train"].classes == ["cat", "owl", "狗 $x"]
 
 
@@ -288,10 +290,10 @@ def test_a_list_follows_its_images_and_its_root(root):
 
 def test_any_stream_of_items_can_be_packed(tmp_path):
     config = configure(tmp_path)
-    packing.pack_items(
+    writing.pack_items(
         (Item(f"\udcff{n}", "ab"[n % 2], png(n)) for n in range(40)), config, "train"
     )
-    opened = pack.open_splits(config)
+    opened = open_splits(config)
     assert [split.rows for split in opened.values()] == [28, 4, 4, 4]
     assert all(data == png(int(path[4:])) for path, _, data in rows(opened["train"]))
 
@@ -315,8 +317,8 @@ def test_splits_are_stratified_and_leave_each_class_in_train(sizes, percents, se
     shares = dict(zip(("val", "calibration", "test"), (p / 100 for p in percents), strict=True))
     data = {f"{name}_share": share for name, share in shares.items()}
     config = Config(seed=seed, data=data, bundle={"false_alarm_rate": 0.5})
-    quotas = splits.splitter(config).quotas(counts)
-    assert quotas == splits.splitter(config).quotas(dict(reversed(counts.items())))
+    quotas = splitter(config).quotas(counts)
+    assert quotas == splitter(config).quotas(dict(reversed(counts.items())))
     for name, count in counts.items():
         assert quotas[name].total() < count
         assert all(abs(quotas[name][split] - share * count) <= 3 for split, share in shares.items())

@@ -13,9 +13,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from pvit.errors import PvitError
-from stages import bundle, inference, pack, priors, score, train
-from stages.catalog import Catalog
-from stages.head import Sample, collect, fit_head
+from pvit.fitting.heads import Sample, collect, fit_head
+from stages import bundle, pack, priors, score, train
+from stages.common import inference
+from stages.common.catalog import Catalog
 
 CLASSES = [f"d{digit}" for digit in range(6)]
 NEAREST_MEAN = """
@@ -332,7 +333,7 @@ def test_without_training_images_a_headless_prior_is_refused(new_workspace, tmp_
 @pytest.mark.parametrize("wanted", [["n02086240", "n02087394"], [str(n) for n in range(1000)]])
 def test_a_stock_head_is_matched_by_name_and_never_by_count(wanted, scored):
     from pvit.networks.priors import load_prior
-    from stages.prior_head import adopt_own_head
+    from stages.priors.own_head import adopt_own_head
 
     network = load_prior("timm/resnet18.a1_in1k", size=32)
     stock = network.head.weight
@@ -370,7 +371,7 @@ def test_a_fitted_head_reaches_scikit_learns_optimum(classes, monkeypatch):
     rows = random.normal(size=(classes, 12))[labels] + 0.3 * random.normal(size=(1800, 12))
     rows = rows * np.geomspace(1, 0.1, 12)
     rows = ((rows - rows.mean(0)) / (rows - rows.mean(0)).std()).astype(np.float32)
-    monkeypatch.setattr("stages.head.PENALTIES", (3.0,))
+    monkeypatch.setattr("pvit.fitting.heads.C_VALUES", (3.0,))
     ours = fit_head(Sample(rows, labels), Sample(rows, labels), classes)(torch.tensor(rows))
     exact = LogisticRegression(C=3, tol=1e-6, max_iter=1000).fit(rows, labels).predict_proba(rows)
     assert np.abs(ours.softmax(1).numpy() - exact).sum(1).mean() < 0.03

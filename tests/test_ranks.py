@@ -13,9 +13,9 @@ from processes import parts, start, wait_for
 
 from pvit.files import remove
 from stages import pack, score, train
-from stages.catalog import Catalog
-from stages.inference import Inference
-from stages.ranks import Ranks, join_ranks
+from stages.common.catalog import Catalog
+from stages.common.inference import Inference
+from stages.common.ranks import Ranks, join_ranks
 
 
 @pytest.mark.parametrize(("size", "shares"), [(2, [2, 1]), (4, [1, 1, 1, 0])])

@@ -13,8 +13,8 @@ from test_sources import write_archive, write_folder
 
 from pvit.errors import PvitError
 from pvit.names import check_spellings, export_splits
-from stages import pack, params
-from stages.packing import settings
+from stages import params
+from stages.common.splits import open_splits, pack_settings
 
 HEIC = Path(__file__).parent / "data" / "turned.heic"
 DICOM = bytes(128) + b"DICM" + bytes(40)
@@ -41,7 +41,7 @@ def packed(cli, folder, *arguments):
     assert cli(folder, "init", "w", *arguments, "--set", "bundle.false_alarm_rate=0.3")[0] == 0
     code, _, said = cli(folder / "w", "pack")
     assert code == 0, said
-    return pack.open_splits(params.load(folder / "w")), said
+    return open_splits(params.load(folder / "w")), said
 
 
 def paths_in(splits, *names):
@@ -131,7 +131,7 @@ def test_several_paths_are_all_read(cli, lay_out, tmp_path):
 def test_one_path_at_depth_one_keeps_the_settings_of_older_shards(tmp_path):
     for path in ("a", ["a"]):
         config = params.validate({"data": {"id": {"test": path}}}, tmp_path)
-        assert settings(config, "test") == {"path": "a", "shard_size": 256}
+        assert pack_settings(config, "test") == {"path": "a", "shard_size": 256}
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ from PIL import Image
 
 from pvit.metrics import auroc, roc_curve
 from stages import params, report, score
-from stages.catalog import Catalog
-from stages.pages import thumbnail
+from stages.common.catalog import Catalog
+from stages.common.pages import thumbnail
+from stages.common.scores import current_scores
 from stages.report import attention, charts, figures, findings, table
 from stages.report.results import Results
 from stores.scores import Row
@@ -54,7 +55,7 @@ def read_csv(path):
 
 def load(config):
     catalog = Catalog(config)
-    return Results(catalog, score.current(catalog))
+    return Results(catalog, current_scores(catalog))
 
 
 def decoded(uri):

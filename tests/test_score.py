@@ -13,12 +13,14 @@ from scipy.special import log_softmax, logsumexp, softmax
 from sklearn.metrics import roc_auc_score
 
 from pvit.errors import PvitError
+from pvit.fitting import auto
+from pvit.fitting.fitter import Fitter
+from pvit.fitting.heads import Sample
+from pvit.fitting.holdout import Evidence, rank_candidates
 from pvit.outputs import Head
-from stages import auto, score
-from stages.catalog import Catalog
-from stages.fitting import Fitter
-from stages.head import Sample
-from stages.holdout import Evidence, rank_candidates
+from stages import score
+from stages.common.catalog import Catalog
+from stages.common.scores import current_scores
 from stores.tables import write_csv
 
 
@@ -136,7 +138,7 @@ def test_pvit_is_left_out_when_its_prior_is_clearly_more_accurate(
 
 
 def test_auto_is_the_sum_that_it_states(scored):
-    scores = score.current(Catalog(scored))
+    scores = current_scores(Catalog(scored))
     columns, choice = scores.columns(scored.workspace.scores), scores.choice
     expected = sum(
         term.weight * (columns[term.network, "test", term.detector] - term.mean) / term.deviation

@@ -8,7 +8,7 @@ from bundles import contents
 
 from pipeline import main, targets
 from stages import params
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
 
 VERDICTS = "path,class,score,p_value,verdict,error\r\na.png,d0,1.5,0.4,known,\r\n"
 LINE = '{"path": "a", "class": "b", "score": 1, "p_value": 1, "verdict": "known", "error": null'

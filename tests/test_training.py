@@ -17,11 +17,11 @@ from torch.nn.utils import parameters_to_vector
 from pvit.errors import PvitError
 from pvit.hardware import Hardware
 from stages import train
-from stages.catalog import Catalog
-from stages.ranks import Ranks
-from stages.training import batches as batching
-from stages.training import loop, passes
-from stages.training.objective import Objective
+from stages.common.catalog import Catalog
+from stages.common.ranks import Ranks
+from stages.train import batches as batching
+from stages.train import loop, passes
+from stages.train.objective import Objective
 
 QUICKLY = ["train.learning_rate=0.001", "train.batch_size=64"]
 

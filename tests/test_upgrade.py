@@ -11,10 +11,10 @@ from conftest import shell
 
 import pvit
 from pipeline import dvc_file, upgrade
-from pvit.bundle_format import BundleManifest
+from pvit.bundle.format import BundleManifest
 from pvit.networks.network import Network
 from stages import params
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
 from stores.outputs import Store
 from stores.scores import Scores
 from stores.shards import SourceManifest

@@ -20,7 +20,7 @@ import pvit
 from pvit.files import replacing
 from pvit.manifest import Manifest
 from stages import bundle, pack, params, priors, score, train
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
 from stores.checkpoints import save_checkpoint
 
 SETTINGS = [

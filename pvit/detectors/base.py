@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from pvit.detectors.numerics import wide
+from pvit.detectors.numerics import to_float64
 from pvit.detectors.projection import Projection
 from pvit.detectors.reference import Reference, check_shapes
 from pvit.detectors.statistics import Statistic
@@ -151,7 +151,7 @@ class Detector(nn.Module):
                 logits, features, *prior = (array.to(device, torch.float32) for array in block)
                 parts.append(function(logits, self._project(features), *prior))
         scores = torch.cat(parts)
-        return wide((scores.float() if home.type == "mps" else scores).to(home))
+        return to_float64((scores.float() if home.type == "mps" else scores).to(home))
 
     def head_of(self, reference: Reference) -> Head:
         """A float32 copy of the reference's head, on the device of its rows."""

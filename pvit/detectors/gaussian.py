@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pvit.detectors.base import Detector, Unsuitable
-from pvit.detectors.numerics import unit, wide
+from pvit.detectors.numerics import to_float64, unit
 from pvit.detectors.reference import Reference
 from pvit.detectors.statistics import Moments, UnitMoments
 
@@ -42,8 +42,10 @@ class Gaussian(Detector):
     centre: Tensor
 
     def centred(self, features: Tensor) -> Tensor:
-        features = wide(features)
-        return (unit(features) if UnitMoments in self.statistics else features) - wide(self.centre)
+        features = to_float64(features)
+        return (unit(features) if UnitMoments in self.statistics else features) - to_float64(
+            self.centre
+        )
 
 
 class Mahalanobis(Gaussian):
@@ -75,8 +77,8 @@ class Mahalanobis(Gaussian):
     def forward(
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
     ) -> Tensor:
-        whitened = self.centred(features) @ wide(self.whitener)
-        means = wide(self.means)
+        whitened = self.centred(features) @ to_float64(self.whitener)
+        means = to_float64(self.means)
         closeness = (whitened @ means.T - 0.5 * means.square().sum(1)).amax(1)
         return 2 * closeness - whitened.square().sum(1)
 
@@ -105,7 +107,7 @@ class RelativeMahalanobis(Mahalanobis):
     def forward(
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
     ) -> Tensor:
-        overall = (self.centred(features) @ wide(self.background)).square().sum(1)
+        overall = (self.centred(features) @ to_float64(self.background)).square().sum(1)
         return overall + super().forward(logits, features)
 
 
@@ -136,4 +138,4 @@ class SingleGaussian(Gaussian):
     def forward(
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
     ) -> Tensor:
-        return -(self.centred(features) @ wide(self.whitener)).square().sum(1)
+        return -(self.centred(features) @ to_float64(self.whitener)).square().sum(1)

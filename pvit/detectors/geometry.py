@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pvit.detectors.base import Detector
-from pvit.detectors.numerics import TINY, length, wide
+from pvit.detectors.numerics import TINY, length, to_float64
 from pvit.detectors.reference import Reference
 from pvit.detectors.statistics import Mean
 
@@ -45,7 +45,7 @@ class BoundaryDistance(HeadGeometry):
         # A class has no boundary with itself, nor with one of the same weights.
         gaps = torch.where(gaps > 1e-5 * sums, gaps, torch.inf)
         distances = ((top[:, None] - logits) / gaps.sqrt()).sum(1) / max(len(self.weight) - 1, 1)
-        return wide(distances) / wide(length(features - self.mean)).clamp_min(TINY)
+        return to_float64(distances) / to_float64(length(features - self.mean)).clamp_min(TINY)
 
 
 class CollapseProximity(HeadGeometry):
@@ -63,4 +63,4 @@ class CollapseProximity(HeadGeometry):
     ) -> Tensor:
         centred = features - self.mean
         along = (self.weight[logits.argmax(1)] * centred).sum(1) / length(centred).clamp_min(TINY)
-        return wide(along) + self.alpha * wide(features.abs().sum(1))
+        return to_float64(along) + self.alpha * to_float64(features.abs().sum(1))

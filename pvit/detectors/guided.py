@@ -7,7 +7,7 @@ distance grows for known images, where the prior's logits are longer, and takes 
 from torch import Tensor
 
 from pvit.detectors.base import Detector
-from pvit.detectors.numerics import energy, length, log1p, log_softmax, odds_against, wide
+from pvit.detectors.numerics import energy, length, log1p, log_softmax, odds_against, to_float64
 from pvit.errors import PvitError
 
 
@@ -33,7 +33,7 @@ class CrossEntropyGuided(GuidedEnergy):
 
     def guidance(self, logits: Tensor, prior: Tensor) -> Tensor:
         chosen = prior.gather(1, logits.argmax(1, keepdim=True))[:, 0]
-        return wide(chosen) - wide(prior.amax(1)) - log1p(odds_against(prior))
+        return to_float64(chosen) - to_float64(prior.amax(1)) - log1p(odds_against(prior))
 
 
 class DistanceGuided(GuidedEnergy):
@@ -42,7 +42,7 @@ class DistanceGuided(GuidedEnergy):
     name = "pge-ed"
 
     def guidance(self, logits: Tensor, prior: Tensor) -> Tensor:
-        return wide(length(prior - logits))
+        return to_float64(length(prior - logits))
 
 
 class DivergenceGuided(GuidedEnergy):

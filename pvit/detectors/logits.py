@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pvit.detectors.base import Detector
-from pvit.detectors.numerics import energy, log1p, odds_against, wide
+from pvit.detectors.numerics import energy, log1p, odds_against, to_float64
 
 
 class MaxSoftmax(Detector):
@@ -30,7 +30,7 @@ class MaxLogit(Detector):
     def forward(
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
     ) -> Tensor:
-        return wide(logits.amax(1))
+        return to_float64(logits.amax(1))
 
 
 class Energy(Detector):
@@ -59,7 +59,7 @@ class GeneralisedEntropy(Detector):
     def forward(
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
     ) -> Tensor:
-        largest = wide(logits.topk(min(self.top, logits.shape[1]), sorted=False).values)
+        largest = to_float64(logits.topk(min(self.top, logits.shape[1]), sorted=False).values)
         odds = odds_against(logits)[:, None]
         behind = largest - largest.amax(1, keepdim=True)
         log_q = behind - log1p(odds)

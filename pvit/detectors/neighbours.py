@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pvit.detectors.base import Detector
-from pvit.detectors.numerics import energy, unit, wide
+from pvit.detectors.numerics import energy, to_float64, unit
 from pvit.detectors.reference import Reference
 from pvit.detectors.statistics import Bank
 
@@ -67,7 +67,7 @@ def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) ->
             if sum(part.shape[0] for part in found) > TILE_ROWS:
                 found[:] = [_largest(torch.cat(found), len(detector.ranks))]
     scores = [
-        detector.confidence(wide(_largest(torch.cat(found), len(detector.ranks)).T), logits)
+        detector.confidence(to_float64(_largest(torch.cat(found), len(detector.ranks)).T), logits)
         for detector, found in zip(detectors, candidates, strict=True)
     ]
     return torch.stack(scores, 1)

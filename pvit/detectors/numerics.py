@@ -7,7 +7,7 @@ from torch import Tensor
 TINY = 1e-30
 
 
-def wide(values: Tensor) -> Tensor:
+def to_float64(values: Tensor) -> Tensor:
     """In float64, or in float32 on Apple's GPUs, which have nothing wider."""
     return values.float() if values.device.type == "mps" else values.double()
 
@@ -33,7 +33,7 @@ def log1p(values: Tensor) -> Tensor:
 def energy(logits: Tensor) -> Tensor:
     """`logsumexp`, from (N, C) to (N,) in float64."""
     top = logits.amax(1, keepdim=True)
-    return wide(top[:, 0]) + wide((logits - top).exp_().sum(1)).log()
+    return to_float64(top[:, 0]) + to_float64((logits - top).exp_().sum(1)).log()
 
 
 def odds_against(logits: Tensor) -> Tensor:
@@ -45,13 +45,13 @@ def odds_against(logits: Tensor) -> Tensor:
     top, winner = logits.max(1, keepdim=True)
     others = logits.scatter(1, winner, torch.finfo(torch.float32).min)
     second = others.amax(1, keepdim=True)
-    spread = wide(others.sub_(second).exp_().sum(1))
-    return spread * (wide(second) - wide(top))[:, 0].exp()
+    spread = to_float64(others.sub_(second).exp_().sum(1))
+    return spread * (to_float64(second) - to_float64(top))[:, 0].exp()
 
 
 def log_softmax(logits: Tensor) -> Tensor:
     """(N, C) in float64, with the winner's entry accurate however close to zero it is."""
-    logits = wide(logits)
+    logits = to_float64(logits)
     return logits - logits.amax(1, keepdim=True) - log1p(odds_against(logits))[:, None]
 
 

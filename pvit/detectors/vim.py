@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pvit.detectors.base import Detector, Unsuitable
-from pvit.detectors.numerics import energy, gram, length, wide
+from pvit.detectors.numerics import energy, gram, length, to_float64
 from pvit.detectors.reference import Reference
 from pvit.detectors.statistics import Moments
 from pvit.outputs import Head
@@ -71,4 +71,4 @@ class VirtualLogit(Detector):
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
     ) -> Tensor:
         residual = length((features - self.origin) @ self.residual_space)
-        return energy(logits) - wide(self.weight) * wide(residual)
+        return energy(logits) - to_float64(self.weight) * to_float64(residual)

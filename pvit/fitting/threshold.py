@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pvit.bundle_format import FalseAlarms, Threshold
+from pvit.bundle.format import FalseAlarms, Threshold
 from pvit.calibration import check_rate, excess_p_value, needed
 from pvit.errors import PvitError
 

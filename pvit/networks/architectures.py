@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pvit.errors import PvitError
-from pvit.networks.factories import Factories as Factories
 from pvit.networks.spec import NetworkSpec
 
 # A spec may come from a stranger's bundle, and other arguments can name files or addresses.

@@ -13,7 +13,7 @@ import numpy as np
 from pvit import metrics
 from pvit.errors import PvitError
 from stages import pack, priors, score, train
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
 from stages.config import Config
 from stages.open_set.features import SharedFeatures
 from stages.open_set.nested import OTHERS, TRAINING_SPLITS, nested_config, pack_nested

@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from stages.catalog import Catalog
-from stages.inference import Inference
+from stages.common.catalog import Catalog
+from stages.common.inference import Inference
+from stages.common.ranks import Ranks
 from stages.priors import load_from_source, show_whole_frame
-from stages.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from pvit.files import fingerprint
-from stages.catalog import Catalog, prior_model
+from stages.common.catalog import Catalog, prior_model
 from stages.config import Config
 from stages.open_set.protocol import OUTSIDE_SET
-from stages.packing import pack_items
+from stages.pack import pack_items
 from stores.sources import Item
 
 OTHERS = "others"

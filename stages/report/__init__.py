@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pvit.files import fingerprint, write_text
 from stages import score
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
+from stages.common.scores import current_scores
 from stages.config import Config
 from stages.report.results import Results
 from stages.report.table import latex, markdown
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 def run(config: Config) -> Path:
     """Write the report unless it is current, and give its path."""
     catalog, workspace = Catalog(config), config.workspace
-    results = Results(catalog, score.current(catalog))
+    results = Results(catalog, current_scores(catalog))
     target, inputs = workspace.results / "report.html", _inputs(results)
     if _is_current(target, inputs):
         log.info("The report is current.")

@@ -8,7 +8,7 @@ from matplotlib.colors import to_hex
 from PIL import Image
 
 from pvit.preprocessing import prepare
-from stages.pages import jpeg_uri
+from stages.common.pages import jpeg_uri
 from stages.report.galleries import SIDE
 from stages.report.results import Results
 

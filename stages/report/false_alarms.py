@@ -2,14 +2,13 @@
 
 from typing import NamedTuple
 
-from pvit.bundle_format import FalseAlarms
+from pvit.bundle.format import FalseAlarms
 from pvit.fitting.threshold import Calibrated
-from stages.groups import training_groups
-from stages.pages import thumbnail
+from stages.common.groups import describe, training_groups
+from stages.common.pages import thumbnail
+from stages.common.scores import threshold_of
 from stages.report.galleries import SIDE
 from stages.report.results import Results
-from stages.score import threshold_of
-from stages.splits import describe
 from stores.shards import Group
 
 CLASSES_SHOWN = 30

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stages.pages import thumbnail
+from stages.common.pages import thumbnail
 from stages.report.results import Results
 
 SIDE = 144

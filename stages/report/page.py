@@ -1,6 +1,6 @@
 """Fill the template."""
 
-from stages.pages import page_template
+from stages.common.pages import page_template
 from stages.report import attention, false_alarms, figures, findings, galleries, table
 from stages.report.results import Results
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pvit.networks.spec import Curves
-from stages.catalog import Catalog
+from stages.common.catalog import Catalog
 from stages.config import Config
 from stores.scores import AUTO, Columns, Row, Scores
 

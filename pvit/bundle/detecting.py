@@ -1,0 +1,176 @@
+"""A deployed detector: from images to classes, scores, p-values and verdicts."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, overload
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pvit.bundle.format import BundleManifest
+from pvit.calibration import check_rate, p_values
+from pvit.combination import Combination
+from pvit.errors import PvitError
+from pvit.hardware import Hardware
+from pvit.images import UnreadableImage
+from pvit.inputs import ImageLike, Unlisted, batches, each_image, is_single, path_of
+from pvit.networks.batches import run_batch, stack
+from pvit.networks.group import NetworkGroup
+from pvit.networks.network import Network
+from pvit.outputs import Outputs
+from pvit.prefetch import prefetch
+from pvit.preprocessing import Preprocessing, prepare
+
+Verdict = Literal["known", "unknown", "error"]
+Prepared = Mapping[Preprocessing, np.ndarray]
+
+# Several batches are decoded ahead, and a larger one would gain little speed for that memory.
+MAX_BATCH = 64
+NOT_FINITE = "the network gave NaN or infinity"
+
+
+@dataclass(frozen=True)
+class Detection:
+    """The result for one image. With the verdict `error`, it has a cause and no figures."""
+
+    path: str | None
+    """The image's file, if it came from one."""
+    verdict: Verdict
+    class_name: str | None = None
+    """The likeliest of the known classes, also for an unknown image."""
+    score: float | None = None
+    """Higher means more like the known images."""
+    p_value: float | None = None
+    """About the share of known images that score this low, or lower."""
+    error: str | None = None
+
+
+def void_unless_finite(scores: Tensor, outputs: Mapping[str, Outputs]) -> Tensor:
+    """The scores (N,), with NaN wherever any network gave NaN or infinity."""
+    arrays = [array for own in outputs.values() for array in (own.logits, own.features)]
+    return scores + (torch.cat(arrays, dim=1) * 0).sum(dim=1)
+
+
+class Bundle:
+    """What `load` gives. No call changes it, so threads may share one."""
+
+    def __init__(
+        self,
+        manifest: BundleManifest,
+        networks: Mapping[str, Network],
+        detector: Combination,
+        calibration: Tensor,
+        hardware: Hardware,
+    ) -> None:
+        self.manifest, self.hardware, self.calibration = manifest, hardware, calibration
+        self.group = NetworkGroup({n: each.for_inference(hardware) for n, each in networks.items()})
+        self.detector = detector.to(hardware.scoring_device)
+        side = max(each.size for each in self.group.preprocessings)
+        self.batch_size = min(hardware.batch_size(side), MAX_BATCH)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.manifest.classes
+
+    def rate(self, false_alarm_rate: float | None = None) -> float:
+        """The given rate or else the bundle's, if there are enough calibration scores for it."""
+        rate = self.manifest.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
+        check_rate(rate, len(self.calibration))
+        return rate
+
+    @overload
+    def detect(
+        self, images: bytes | Image.Image, false_alarm_rate: float | None = None
+    ) -> Detection: ...
+
+    @overload
+    def detect(
+        self,
+        images: str | os.PathLike[str] | np.ndarray | Tensor,
+        false_alarm_rate: float | None = None,
+    ) -> Any: ...
+
+    @overload
+    def detect(
+        self, images: Iterable[ImageLike], false_alarm_rate: float | None = None
+    ) -> list[Detection]: ...
+
+    def detect(
+        self, images: Any, false_alarm_rate: float | None = None
+    ) -> Detection | list[Detection]:
+        """One result for one image, or a list for many, in their order.
+
+        An image is a path, a file's bytes, a PIL image, or a uint8 array or tensor of shape (H, W),
+        (H, W, C) or (C, H, W), in RGB order. Many are an iterable, an array of four dimensions or
+        of paths, or the path of a folder, whose images come in sorted order.
+        """
+        results = list(self.stream(images, false_alarm_rate))
+        return results[0] if is_single(images) else results
+
+    def stream(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        false_alarm_rate: float | None = None,
+        batch_size: int | None = None,
+    ) -> Iterator[Detection]:
+        """As `detect`, but lazily: only a few batches are in memory at a time."""
+        rate = self.rate(false_alarm_rate)
+        if batch_size is not None and batch_size < 1:
+            raise PvitError(f"The batch size must be at least 1, not {batch_size}.")
+        loaded = self._load(each_image(images), batch_size)
+        return (result for batch in loaded for result in self._judge(batch, rate))
+
+    def outputs(self, images: Sequence[Prepared]) -> dict[str, Outputs]:
+        """Each network's outputs for one batch of images, as `prepare` gives them."""
+        outputs = run_batch(self.group, stack(images))
+        return {name: own.to(self.hardware.scoring_device) for name, own in outputs.items()}
+
+    def _load(
+        self, images: Any, batch_size: int | None
+    ) -> Iterator[list[Detection | tuple[str | None, Prepared]]]:
+        """Decode in threads: per batch if there are several, else per image."""
+        size = batch_size or self.batch_size
+        count = len(images) if isinstance(images, Sequence | np.ndarray | Tensor) else None
+        if count is None or count > size:
+            return prefetch(lambda batch: list(map(self._prepare, batch)), batches(images, size))
+        spread: Any = map if count == 1 else prefetch
+        return (list(spread(self._prepare, batch)) for batch in batches(images, size))
+
+    def _prepare(self, image: Any) -> Detection | tuple[str | None, Prepared]:
+        """The image's path and pixels, or its result if it gives none."""
+        if isinstance(image, Unlisted):
+            return Detection(image.path, "error", error=image.cause)
+        try:
+            return path_of(image), prepare(image, self.group.preprocessings)
+        except UnreadableImage as error:
+            return Detection(path_of(image), "error", error=str(error))
+
+    def _judge(
+        self, batch: list[Detection | tuple[str | None, Prepared]], rate: float
+    ) -> Iterator[Detection]:
+        readable = [entry[1] for entry in batch if isinstance(entry, tuple)]
+        figures = iter(self._figures(readable) if readable else ())
+        for entry in batch:
+            if isinstance(entry, Detection):
+                yield entry
+                continue
+            predicted, score, p_value = next(figures)
+            if np.isfinite(score):
+                verdict: Verdict = "unknown" if p_value <= rate else "known"
+                yield Detection(entry[0], verdict, self.classes[predicted], score, p_value)
+            else:
+                yield Detection(entry[0], "error", error=NOT_FINITE)
+
+    @torch.inference_mode()
+    def _figures(self, images: Sequence[Prepared]) -> list[tuple[int, float, float]]:
+        """Each image's class, score and p-value."""
+        # A caller's own autocast must not lower the precision of the heads.
+        with torch.autocast(self.hardware.device.type, enabled=False):
+            outputs = self.outputs(images)
+        scores = void_unless_finite(self.detector.score(outputs), outputs).cpu()
+        predicted = outputs[self.manifest.choice.classifier].logits.argmax(dim=1)
+        columns = (predicted, scores, p_values(self.calibration, scores))
+        return list(zip(*(column.tolist() for column in columns), strict=True))

@@ -1,0 +1,160 @@
+"""What the settings say should be on disk, checked against what is. Loads no network."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pvit.files import file_digest, fingerprint
+from pvit.manifest import StaleError
+from pvit.networks.source import Source
+from pvit.networks.spec import NetworkManifest
+from pvit.preprocessing import WHOLE_FRAME, Frame
+from pvit.versioning import stable_dump
+from stages.common.splits import open_splits
+from stages.config import Config
+from stores.outputs import Store
+from stores.shards import Split
+
+if TYPE_CHECKING:
+    from pvit.networks.factories import Factories
+    from pvit.networks.network import Network
+
+PRIOR_TOKEN_SETTINGS = {"prior_token", "alpha", "prior_dropout"}
+
+
+def prior_source(config: Config, name: str) -> Source:
+    """The prior's LIBRARY/NAME, with a local file or folder in it made absolute."""
+    source = Source.parse(config.priors[name].model)
+    return source._replace(name=str(source.local(config.path) or source.name))
+
+
+def prior_model(config: Config, name: str) -> str:
+    return str(prior_source(config, name))
+
+
+def prior_frame(config: Config, name: str) -> Frame | Literal["auto"]:
+    """The prior's `frame`. A `crop` that is set asks for the model's own way of cropping."""
+    prior = config.priors[name]
+    return "own" if prior.frame == "auto" and prior.crop is not None else prior.frame
+
+
+def fitted_frame(config: Config, name: str) -> Frame:
+    """The frame of this prior if its head is fitted, and of the networks trained beside it."""
+    frame = prior_frame(config, name)
+    return WHOLE_FRAME if frame == "auto" else frame
+
+
+def prior_files(config: Config, name: str) -> dict[str, Path]:
+    """The user's own files that a prior is made from, by their role."""
+    prior = config.priors[name]
+    files = {"weights": config.path(prior.weights)} if prior.weights else {}
+    if isinstance(prior.classes, str) and prior.classes != "numbers":
+        files["classes"] = config.path(prior.classes)
+    if local := Source.parse(prior.model).local(config.path):
+        inside = sorted(local.glob("*.*")) if local.is_dir() else [local]
+        files |= {f"model/{path.name}": path for path in inside if not path.is_dir()}
+    return files
+
+
+class Catalog:
+    """Each method gives what is current, or raises a StaleError that names the command to run."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.workspace = config.workspace
+        self._splits: dict[str, Split] = {}
+        self._manifests: dict[str, NetworkManifest] = {}
+
+    def splits(self, names: Iterable[str]) -> dict[str, Split]:
+        names = list(names)
+        if any(name not in self._splits for name in names):
+            self._splits |= open_splits(self.config, names)
+        return {name: self._splits[name] for name in names}
+
+    def split(self, name: str) -> Split:
+        return self.splits([name])[name]
+
+    def network_folder(self, name: str) -> Path:
+        if name in self.config.priors:
+            return self.workspace.priors / name / "network"
+        return self.workspace.weights / name
+
+    def store_folder(self, name: str, split: str) -> Path:
+        root = self.workspace.priors if name in self.config.priors else self.workspace.predictions
+        return root / name / f"{split}.zarr"
+
+    def remedy(self, name: str, command: str = "train") -> str:
+        return f"Run `pipeline {'precompute-priors' if name in self.config.priors else command}`."
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """The settings that decide a network's weights."""
+        config = self.config
+        if name in config.priors:
+            prior = config.priors[name].model_copy(update={"frame": prior_frame(config, name)})
+            return stable_dump(prior) | {"size": prior.size or config.image_size}
+        unused = {"networks", "prior"} | (PRIOR_TOKEN_SETTINGS if name == "viper" else set())
+        settings = stable_dump(config.train, exclude=unused)
+        if (frame := fitted_frame(config, config.guide)) != "own":
+            settings["frame"] = frame
+        return settings | {"prior": config.guide, "seed": config.seed, "size": config.image_size}
+
+    def inputs(self, name: str) -> str:
+        """The fingerprint that a current network has."""
+        seen = self.splits(["train", "val"] if self.config.has_train else ["test"])
+        data = [split.fingerprint for split in seen.values()]
+        guide = None if name in self.config.priors else self.manifest(self.config.guide).identity
+        return fingerprint(self.settings(name), data, guide)
+
+    def manifest(self, name: str) -> NetworkManifest:
+        if name not in self._manifests:
+            folder, remedy = self.network_folder(name), self.remedy(name)
+            manifest = NetworkManifest.read(folder, remedy, self.inputs(name))
+            files = prior_files(self.config, name) if name in self.config.priors else {}
+            # A file that is absent, as after `dvc pull`, does not outdate the saved copy.
+            for role, path in files.items():
+                if path.exists() and manifest.files.get(role) != file_digest(path):
+                    raise StaleError(folder, f"is stale: {path} has changed", remedy)
+            self._manifests[name] = manifest
+        return self._manifests[name]
+
+    def forget(self) -> None:
+        """Call after a network was saved."""
+        self._manifests.clear()
+
+    def has_network(self, name: str) -> bool:
+        """Whether the saved network is current and undamaged."""
+        try:
+            self.manifest(name).verify(self.network_folder(name), "")
+        except StaleError:
+            return False
+        return True
+
+    def factories(self, name: str) -> "Factories":
+        from pvit.networks.factories import import_factory
+
+        if self.manifest(name).spec.library != "factory":
+            return {}
+        return dict([import_factory(prior_source(self.config, name).model)])
+
+    def network(self, name: str) -> "Network":
+        from pvit.networks.network import Network
+
+        return Network.load(self.network_folder(name), self.remedy(name), self.factories(name))
+
+    def store_inputs(self, name: str, split: str) -> str:
+        """The fingerprint that a current store has."""
+        manifest = self.manifest(name)
+        prior = manifest.spec.prior and self.manifest(manifest.spec.prior).identity
+        return fingerprint(manifest.identity, prior, split, self.split(split).fingerprint)
+
+    def store(self, name: str, split: str) -> Store:
+        folder, remedy = self.store_folder(name, split), self.remedy(name, "predict")
+        return Store.open(folder, remedy, self.store_inputs(name, split))
+
+    def has_store(self, name: str, split: str) -> bool:
+        """Whether the store is current and undamaged."""
+        try:
+            self.store(name, split).verify()
+        except StaleError:
+            return False
+        return True

@@ -1,0 +1,78 @@
+"""Which images of a split count: one of each group, and none that training has a copy of."""
+
+import io
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from pvit.files import fingerprint, replacing
+from stages.config import Config
+from stores.shards import REMEDY, Group, SourceManifest, Split
+
+
+class TestRows(NamedTuple):
+    counted: np.ndarray
+    """One row of each group that has no training image in it."""
+    seen: np.ndarray
+    """The rows that share a group with a training image."""
+
+
+def training_groups(config: Config) -> list[Group]:
+    folder = config.workspace.shards("train")
+    return SourceManifest.read(folder, REMEDY).groups(folder)
+
+
+def counted_rows(config: Config, split: Split) -> np.ndarray:
+    """One row of each group of a split. Rows that were cut are shuffled, so the first will do."""
+    if config.splits[split.name] == "test":
+        return compare_test(config).counted
+    groups = (group for group in training_groups(config) if group.split == split.name)
+    return np.setdiff1d(np.arange(split.rows), [row for each in groups for row in each.rows[1:]])
+
+
+def compare_test(config: Config) -> TestRows:
+    """Group a separate `test` with the training images. The result is kept in `.work`."""
+    folders = [config.workspace.shards(source) for source in ("train", "test")]
+    manifests = [SourceManifest.read(folder, REMEDY) for folder in folders]
+    inputs = fingerprint([each.fingerprint for each in manifests])
+    file = config.workspace.work / "pack" / "test-groups" / inputs
+    if not file.is_file():
+        pairs = zip(manifests, folders, strict=True)
+        rows = _compare(config, [m.split(folder, n) for m, folder in pairs for n in m.splits])
+        with replacing(file.parent) as new:
+            new.mkdir()
+            with (new / inputs).open("wb") as stream:
+                np.savez(stream, *rows)
+    return TestRows(*np.load(io.BytesIO(file.read_bytes())).values())
+
+
+def _compare(config: Config, splits: list[Split]) -> TestRows:
+    """The last of the splits is `test`."""
+    from pvit.fitting.cut import Known, group_images
+
+    known = [
+        Known(digest, split.classes[label] if label >= 0 else None, group)
+        for split in splits
+        for index in (shard.index() for shard in split.shards)
+        for digest, label, group in zip(index.digests, index.labels, index.named(), strict=True)
+    ]
+    items = chain.from_iterable(split.items() for split in splits)
+    images = (item.data for item in items) if config.data.find_copies else None
+    groups, _ = group_images(known, images, config.runtime.workers, config.workspace.work)
+    training, test = np.split(groups, [len(groups) - splits[-1].rows])
+    seen = np.isin(test, training)
+    new = np.random.default_rng(config.seed).permutation(np.flatnonzero(~seen))
+    return TestRows(np.sort(new[np.unique(test[new], return_index=True)[1]]), np.flatnonzero(seen))
+
+
+def describe(groups: list[Group]) -> str:
+    if not groups:
+        return "No image has a copy."
+    images, identical = (sum(g.size for g in groups), sum(len(g.identical) for g in groups))
+    once = f" {identical:,} identical files are packed only once." if identical else ""
+    return (
+        f"{images:,} images form {len(groups):,} group{'s' * (len(groups) > 1)} of copies or "
+        f"related images; the largest has {groups[0].size:,}. Each group stays in one split, and "
+        f"counts once.{once}"
+    )

@@ -1,0 +1,53 @@
+"""Open the stored scores, and tell whether they and the choice of detector are current."""
+
+from collections.abc import Iterable
+
+from pvit.files import fingerprint
+from pvit.fitting.threshold import Calibrated
+from pvit.versioning import stable_dump
+from stages.common.catalog import Catalog
+from stages.common.threshold import KNOWN_SPLITS, calibrated
+from stages.config import Config
+from stores.scores import AUTO, REMEDY, Scores
+
+# Raise this when a change to the code changes scores. Stores outlive an upgrade; scores are redone.
+SCORING_VERSION = 2
+
+
+def _stores(catalog: Catalog, splits: Iterable[str]) -> list[str]:
+    config = catalog.config
+    present = [split for split in splits if split in config.splits]
+    return [catalog.store_inputs(n, split) for n in sorted(config.networks) for split in present]
+
+
+def choice_inputs(catalog: Catalog) -> str:
+    config = catalog.config
+    networks = [(name, catalog.manifest(name).identity) for name in sorted(config.networks)]
+    settings = (config.bundle.detector, config.score.bank_size, config.seed, config.guide)
+    return fingerprint(networks, _stores(catalog, ("train", "val")), settings, SCORING_VERSION)
+
+
+def score_inputs(catalog: Catalog) -> str:
+    config = catalog.config
+    settings = stable_dump(config.score, exclude={"guidance"})
+    stores = _stores(catalog, config.splits)
+    return fingerprint(
+        choice_inputs(catalog), stores, list(config.splits), settings, config.data.near
+    )
+
+
+def current_scores(catalog: Catalog) -> Scores:
+    """The stored scores, or a StaleError."""
+    scores = Scores.read(catalog.workspace.scores, REMEDY, score_inputs(catalog))
+    scores.verify(catalog.workspace.scores)
+    return scores
+
+
+def threshold_of(catalog: Catalog, scores: Scores) -> Calibrated:
+    """The threshold that the bundle has at the current rate, and its false alarms."""
+    columns, network = scores.columns(catalog.workspace.scores), scores.choice.classifier
+    return calibrated(catalog, {split: columns[network, split, AUTO] for split in KNOWN_SPLITS})
+
+
+def scored_splits(config: Config) -> list[str]:
+    return ["test", *(f"ood-{name}" for name in config.data.ood)]

@@ -1,0 +1,174 @@
+"""The `precompute-priors` stage: store each prior's logits and features for every split."""
+
+import json
+import logging
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from pvit.errors import PvitError
+from pvit.files import file_digest, remove, replacing, write_text
+from stages.common.catalog import Catalog, fitted_frame, prior_files, prior_frame, prior_source
+from stages.common.ranks import Ranks, join_ranks
+from stages.common.threshold import check_own_classifier
+from stages.common.upkeep import remove_unlisted, stale_stores
+from stages.config import Config
+
+if TYPE_CHECKING:
+    from pvit.networks.network import Network
+    from stages.common.inference import Inference
+
+log = logging.getLogger(__name__)
+
+ENOUGH_TO_JUDGE = 500
+
+
+def run(config: Config, names: Sequence[str] | None = None) -> None:
+    """Bring the stores of the named priors, or of all, up to date."""
+    if unknown := [name for name in names or () if name not in config.priors]:
+        raise PvitError(f"There is no prior {unknown[0]!r}; the priors are {list(config.priors)}.")
+    names = list(names or config.priors)
+    catalog = Catalog(config)
+    catalog.splits(config.splits)
+    with join_ranks() as ranks:
+        # A factory may load anything, so only building it shows whether it has changed.
+        outdated = ranks.on_first(
+            lambda: [
+                name
+                for name in names
+                if prior_source(config, name).library == "factory" or not catalog.has_network(name)
+            ]
+        )
+        kept = [name for name in names if name not in outdated]
+        wanted = ranks.on_first(lambda: stale_stores(catalog, kept))
+        if outdated or wanted:
+            _compute(catalog, ranks, outdated, wanted)
+        else:
+            log.info("The priors' stores are current.")
+        ranks.on_first(lambda: _finish(catalog, names))
+
+
+def _compute(
+    catalog: Catalog, ranks: Ranks, outdated: list[str], wanted: dict[str, list[str]]
+) -> None:
+    """Make the `outdated` priors anew, then fill their stores and the others' `wanted` ones."""
+    from stages.common.inference import Inference
+    from stages.priors.own_head import adopt_own_head, knows_classes
+
+    config = catalog.config
+    known = "val" if config.has_train else "test"
+    classes = catalog.split(known).classes
+    networks = {name: load_from_source(config, name) for name in outdated}
+    networks |= {name: catalog.network(name) for name in dict.fromkeys(chain(*wanted.values()))}
+    for name in outdated:
+        if knows_classes(config, name, networks[name], classes):
+            ranks.on_first(partial(check_own_classifier, catalog, name))
+    heads = {name: adopt_own_head(config, name, networks[name], classes) for name in outdated}
+    fitted = [name for name in outdated if not heads[name]]
+    for name in fitted:
+        show_whole_frame(config, name, networks[name])
+    for name in outdated:
+        _state_assumptions(config, name, networks[name])
+    inference = Inference(catalog, ranks, networks)
+    # A head that is kept is checked before the long work, where `val` is large enough to judge it.
+    small = config.has_train and catalog.split(known).rows < ENOUGH_TO_JUDGE
+    judged_on = [known, "train"] if small else [known]
+    for split in judged_on:
+        inference.compute(split, outdated)
+    for name in outdated:
+        if name not in fitted:
+            ranks.on_first(partial(_check_own_head, inference, name, heads[name], judged_on))
+    if fitted and not small:
+        inference.compute("train", outdated)
+    for name in outdated:
+        ranks.on_first(partial(_save, inference, name, name in fitted))
+    catalog.forget()
+    more = ranks.on_first(lambda: stale_stores(catalog, outdated))
+    inference.fill({split: wanted.get(split, []) + more.get(split, []) for split in wanted | more})
+
+
+def load_from_source(config: Config, name: str) -> "Network":
+    """The prior as its library or the user gives it, not as the workspace saved it."""
+    from pvit.networks.priors import load_prior
+
+    prior, frame = config.priors[name], prior_frame(config, name)
+    return load_prior(
+        str(prior_source(config, name)),
+        config.path(prior.weights) if prior.weights else None,
+        prior.size or config.image_size,
+        "own" if frame == "auto" else frame,
+        **prior.model_dump(include={"crop", "interpolation", "mean", "std"}),
+    )
+
+
+def show_whole_frame(config: Config, name: str, network: "Network") -> None:
+    """For a prior whose head is fitted: it need not crop, unless the settings ask for that."""
+    if prior_frame(config, name) == "auto":
+        network.set_frame(fitted_frame(config, name))
+
+
+def _state_assumptions(config: Config, name: str, network: "Network") -> None:
+    """A state dict or a function does not say how the model's images were prepared."""
+    spec = network.spec
+    if config.priors[name].weights or spec.library == "factory":
+        log.info(
+            "%s is given images as: %s%s. If it was trained otherwise, set `size`, `frame`, "
+            "`crop`, `interpolation`, `mean` or `std` in priors.%s.",
+            name,
+            spec.preprocessing,
+            ", with transform_input" if spec.arguments.get("transform_input") else "",
+            name,
+        )
+
+
+def _check_own_head(inference: "Inference", name: str, own: list[str], splits: list[str]) -> None:
+    from pvit.fitting.heads import collect
+    from stages.priors.own_head import check_accuracy
+
+    network = inference.networks[name]
+    classes = network.spec.classes
+    chunks = (chunk for split in splits for chunk in inference.labelled(name, split, classes))
+    check_accuracy(name, network, own, collect(chunks, len(classes)))
+
+
+def _save(inference: "Inference", name: str, fit: bool) -> None:
+    from pvit.fitting.heads import collect, fit_head
+
+    catalog, network = inference.catalog, inference.networks[name]
+    if fit:
+        classes = catalog.split("train").classes
+        train, val = (
+            collect(inference.labelled(name, split, classes), len(classes))
+            for split in ("train", "val")
+        )
+        network.set_head(fit_head(train, val, len(classes)), classes)
+    files = {role: file_digest(path) for role, path in prior_files(catalog.config, name).items()}
+    with replacing(catalog.network_folder(name), catalog.workspace.work) as folder:
+        origin = {"settings": catalog.settings(name), "files": files, "own_head": not fit}
+        network.save(folder, catalog.inputs(name), **origin)
+
+
+def _finish(catalog: Catalog, current: list[str]) -> None:
+    """Drop what is no longer listed, and write the two files that later DVC stages depend on.
+
+    They change only with what training reads, and with the other known splits, so a new OOD set
+    retrains nothing.
+    """
+    config, root = catalog.config, catalog.workspace.priors
+    if not all(name in current or catalog.has_network(name) for name in config.priors):
+        return
+    summaries = {
+        "for-training.json": ([config.guide], ("train", "val")),
+        "for-bundle.json": (list(config.priors), ("train", "val", "calibration", "test")),
+    }
+    for file, (names, splits) in summaries.items():
+        stores = {
+            f"{name}/{split}": catalog.store_inputs(name, split)
+            for name in names
+            for split in splits
+            if split in config.splits
+        }
+        write_text(root / file, json.dumps(stores, indent=1) + "\n", catalog.workspace.work)
+    remove_unlisted(catalog, root, list(config.priors))
+    remove(catalog.workspace.parts / "priors")

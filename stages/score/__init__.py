@@ -1,0 +1,126 @@
+"""The `score` stage: score every detector on every network's stores, and aggregate the metrics."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pvit.files import replacing, write_text
+from pvit.fitting.threshold import Calibrated
+from pvit.manifest import StaleError
+from stages.common.catalog import Catalog
+from stages.common.scores import current_scores, score_inputs, scored_splits, threshold_of
+from stages.common.threshold import KNOWN_SPLITS, calibrated
+from stages.config import Config
+from stages.score import evaluation
+from stores.scores import AUTO, REMEDY, Columns, Row, Scores, write_scores
+from stores.tables import write_csv
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> Scores:
+    """Score unless the scores are current. Either way, no damaged store yields a figure."""
+    catalog, workspace = Catalog(config), config.workspace
+    for name in config.networks:
+        for split in catalog.splits(config.splits):
+            catalog.store(name, split).verify()
+    try:
+        scores = current_scores(catalog)
+    except StaleError:
+        scores = _compute(catalog)
+    rows = (row.model_dump() for row in scores.rows)
+    write_csv(workspace.results / "metrics.csv", list(Row.model_fields), rows, workspace.work)
+    headline = _headline(scores, config)
+    if config.has_train:
+        headline["false_alarms"] = _false_alarms(threshold_of(catalog, scores), config)
+    text = json.dumps(headline, indent=1) + "\n"
+    write_text(workspace.results / "metrics.json", text, workspace.work)
+    return scores
+
+
+def _compute(catalog: Catalog) -> Scores:
+    from pvit.detectors import DETECTORS
+    from pvit.fitting.auto import choose
+    from pvit.fitting.fitter import Fitter
+
+    config, fitter = catalog.config, Fitter(catalog)
+    listed = list(DETECTORS) if config.score.detectors is None else config.score.detectors
+    choice, splits = choose(catalog, fitter), scored_splits(config)
+    columns: Columns = {}
+    combination = fitter.combination(choice.terms, choice.rare)
+    for split in [*splits, "calibration"] if config.has_train else splits:
+        columns[choice.classifier, split, AUTO] = fitter.combined_scores(combination, split)
+    del combination
+    detectors, left_out = {}, {}
+    for network in config.networks:
+        fitted, left_out[network] = fitter.fit(network, list(dict.fromkeys(listed)))
+        detectors[network] = list(fitted)
+        for split in splits:
+            scores = fitter.scores(network, split, fitted)
+            columns |= {(network, split, name): values for name, values in scores.items()}
+        del fitted
+        fitter.forget(network)
+    table = [(choice.classifier, AUTO), *((n, each) for n in detectors for each in detectors[n])]
+    fields = {
+        "fingerprint": score_inputs(catalog),
+        "choice": choice,
+        "detectors": detectors,
+        "left_out": left_out,
+        "ood_sets": list(config.data.ood),
+        "accuracy": evaluation.accuracy(columns, config.networks),
+        "agreement": evaluation.agreement(columns, dict.fromkeys(config.trained, config.guide)),
+        "rows": [row for pair in table for row in evaluation.metric_rows(config, columns, *pair)],
+    }
+    with replacing(catalog.workspace.scores, catalog.workspace.work) as folder:
+        return write_scores(folder, columns, fields)
+
+
+def _headline(scores: Scores, config: Config) -> dict[str, Any]:
+    """The mean over the OOD sets for `auto` and the guided energies, and each accuracy."""
+    headline: dict[str, Any] = {}
+    for row in scores.rows:
+        if row.ood_set == "mean" and row.detector.startswith((AUTO, "pge-")):
+            headline[row.detector] = {"auroc": row.auroc, "fpr95": row.fpr95}
+    if (chosen := f"pge-{config.score.guidance}") in headline:
+        headline["pge"] = headline[chosen]
+    agreement = {name: by_split["test"] for name, by_split in scores.agreement.items()}
+    return headline | {"accuracy": scores.accuracy, "agreement": agreement}
+
+
+def _false_alarms(result: Calibrated, config: Config) -> dict[str, Any]:
+    """In percent, as every figure in metrics.json is."""
+    test = result.test
+    shares = {"target": config.bundle.false_alarm_rate}
+    if test.images:
+        shares |= {"rate": test.alarms / test.images, "low": test.low, "high": test.high}
+    percents = {key: round(100 * share, 3) for key, share in shares.items()}
+    return percents | {"images": test.images, "threshold_from": result.threshold.split}
+
+
+def export(config: Config, target: Path) -> None:
+    """Write each image's path, split and scores as CSV, one column a network and detector."""
+    catalog = Catalog(config)
+    scores = current_scores(catalog)
+    columns, classifier = scores.columns(config.workspace.scores), scores.choice.classifier
+    named = {AUTO: (classifier, AUTO)} | {
+        f"{network}/{name}": (network, name)
+        for network, names in scores.detectors.items()
+        for name in names
+    }
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for split in scored_splits(config):
+            store = catalog.store(classifier, split)
+            classes = [*store.manifest.classes, ""]
+            table = {
+                "path": store.column("paths").tolist(),
+                "label": [classes[n] for n in columns[classifier, split, "labels"]],
+                "class": [classes[n] for n in columns[classifier, split, "predicted"]],
+            } | {key: columns[n, split, name].tolist() for key, (n, name) in named.items()}
+            for values in zip(*table.values(), strict=True):
+                yield dict(zip(table, values, strict=True), split=split)
+
+    write_csv(target, ["path", "split", "label", "class", *named], rows())
+    log.info("Wrote %s.", target)

@@ -1,0 +1,81 @@
+"""The `train` stage: train PViT and ViPER from images and the prior's stored logits."""
+
+import logging
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pvit.errors import PvitError
+from pvit.files import remove, replacing
+from pvit.memory import is_gpu_full
+from pvit.networks.spec import Curves
+from stages.common.catalog import Catalog
+from stages.common.ranks import Ranks, join_ranks
+from stages.common.upkeep import remove_unlisted
+from stages.config import Config
+from stages.predict import predict
+from stores.tables import write_csv
+
+if TYPE_CHECKING:
+    from pvit.networks.network import Network
+
+log = logging.getLogger(__name__)
+
+CURVE_COLUMNS = {
+    "train": ["network", "step", "epoch", "loss", "accuracy", "learning_rate"],
+    "val": ["network", "step", "epoch", "loss", "accuracy"],
+}
+
+
+def run(config: Config, then_predict: bool = True) -> None:
+    """Train what is not current, and with `then_predict` fill the networks' stores too."""
+    catalog = Catalog(config)
+    with join_ranks() as ranks:
+        if not config.trained:
+            log.info("There is nothing to train.")
+        else:
+            for split in ("train", "val"):
+                ranks.on_first(catalog.store(config.guide, split).verify)
+        for name in config.trained:
+            if ranks.on_first(partial(catalog.has_network, name)):
+                log.info("%s is current.", name)
+            else:
+                _train(catalog, name, ranks)
+        ranks.on_first(lambda: _finish(catalog))
+        if then_predict:
+            predict(catalog, ranks)
+
+
+def _train(catalog: Catalog, name: str, ranks: Ranks) -> None:
+    from stages.train.loop import train
+
+    checkpoint = catalog.workspace.checkpoints / name
+    try:
+        network, curves = train(catalog, name, ranks, checkpoint)
+    except RuntimeError as error:
+        if not is_gpu_full(error):
+            raise
+        raise PvitError(
+            "The GPU ran out of memory in training. Free some, raise train.frozen, or lower "
+            "image_size or train.batch_size."
+        ) from None
+    ranks.on_first(lambda: _save(catalog, name, network, curves))
+    catalog.forget()
+
+
+def _save(catalog: Catalog, name: str, network: "Network", curves: Curves) -> None:
+    with replacing(catalog.network_folder(name), catalog.workspace.work) as folder:
+        network.save(folder, catalog.inputs(name), settings=catalog.settings(name), curves=curves)
+    remove(catalog.workspace.checkpoints / name)
+
+
+def _finish(catalog: Catalog) -> None:
+    """Write the curves for `dvc plots`, and drop networks that are no longer listed."""
+    names, workspace = catalog.config.trained, catalog.workspace
+    for kind, columns in CURVE_COLUMNS.items():
+        rows = [
+            {"network": name, **point}
+            for name in names
+            for point in catalog.manifest(name).curves[kind]
+        ]
+        write_csv(workspace.curves / f"{kind}.csv", columns, rows, workspace.work)
+    remove_unlisted(catalog, workspace.weights, names)

@@ -1,1 +1,0 @@
-"""The parts of stage two: the starting network, the batches, the objective and the loop."""
