@@ -13,6 +13,7 @@ import torch
 from benchmarks.harness import PIPELINE, Comparison, Options, write_photos, write_weights
 from pipeline.arguments import settle
 from pipeline.init import create
+from pvit.fitting.rows import SplitRows
 from pvit.networks.network import Network
 from pvit.networks.spec import NetworkSpec
 from pvit.outputs import Head
@@ -86,7 +87,13 @@ def score_generated_stores(scale: float) -> None:
             paths = np.array([f"{row}.jpg" for row in rows.tolist()], dtype=object)
             yield {key: values.numpy() for key, values in arrays.items()} | {"paths": paths}
 
-    with patch("stages.common.catalog.open_splits", return_value=splits):
+    def split_rows(_: Catalog, name: str) -> SplitRows:
+        return SplitRows(np.arange(sizes[name]) % CLASSES, np.arange(sizes[name]))
+
+    with (
+        patch("stages.common.catalog.open_splits", return_value=splits),
+        patch("stages.common.rows._split_rows", split_rows),
+    ):
         catalog, prior = Catalog(config), config.guide
         network.save(catalog.network_folder(prior), catalog.inputs(prior))
         for name, rows in sizes.items():

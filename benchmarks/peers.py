@@ -12,7 +12,6 @@ from benchmarks.detectors import SHARED, peer_scores
 from pipeline.tables import print_table
 from pvit import metrics
 from pvit.detectors import create
-from pvit.fitting.fitter import Fitter
 from pvit.outputs import Outputs
 from stages import params
 from stages.common.catalog import Catalog
@@ -23,7 +22,7 @@ def main(workspace: Path) -> None:
     catalog = Catalog(params.load(workspace))
     prior, splits = catalog.config.guide, scored_splits(catalog.config)
     train, *parts = (Outputs.concatenate(catalog.store(prior, name)) for name in ["train", *splits])
-    head, queries = Fitter(catalog).head(prior), Outputs.concatenate(parts)
+    head, queries = catalog.network(prior).head, Outputs.concatenate(parts)
     trials = {name: (name, create(name).settings) for name in SHARED if name != "knn"}
     trials["vim"] = ("vim", {"dim": train.features.shape[1] // 2})
     trials |= {f"knn, k={k}": ("knn", {"k": k}) for k in (1, 10, 50)}

@@ -49,6 +49,17 @@ def p_values(sorted_calibration: "Tensor", scores: "Tensor") -> "Tensor":
     return ranks / torch.full_like(ranks, len(calibration) + 1)
 
 
+def is_flagged(calibration: np.ndarray, scores: np.ndarray, rate: float) -> np.ndarray:
+    """Whether each finite score's p-value is at most `rate`. It needs no torch."""
+    return scores < np.sort(calibration)[_threshold_rank(rate, len(calibration)) - 1]
+
+
+def _threshold_rank(rate: float, n: int) -> int:
+    """`⌊rate · (n + 1)⌋`, rounded as a p-value is."""
+    check_rate(rate, n)
+    return int(np.count_nonzero(np.arange(1, n + 1) / (n + 1) <= rate))
+
+
 def rate_interval(alarms: int, total: int) -> tuple[float, float]:
     """The 95% Clopper-Pearson interval of `alarms / total`, as shares from 0 to 1."""
     from scipy.special import betaincinv
@@ -68,11 +79,9 @@ def excess_p_value(unknown: int, total: int, rate: float, n_calibration: int) ->
     from scipy.special import betaln
 
     _check_counts(unknown, total)
-    check_rate(rate, n_calibration)
+    k, levels = _threshold_rank(rate, n_calibration), n_calibration + 1
     if not unknown:
         return 1.0
-    levels = n_calibration + 1
-    k = np.count_nonzero(np.arange(1, levels) / levels <= rate)  # Rounds as a verdict does.
     alarms = np.arange(unknown, total + 1)
     log_ways = -math.log(total + 1) - betaln(alarms + 1, total - alarms + 1)
     log_chances = log_ways + betaln(alarms + k, total - alarms + levels - k) - betaln(k, levels - k)

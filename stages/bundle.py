@@ -1,31 +1,23 @@
-"""The last stage: the chosen detector, its networks and its calibration, as one folder."""
+"""The `bundle` stage: the chosen detector, its networks and its calibration, as one folder."""
 
 import logging
 import shutil
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from pvit.bundle.format import (
-    CALIBRATION_FILE,
-    DETECTOR_FILE,
-    NO_BUNDLE_FILE,
-    BundleManifest,
-    digests,
-    network_folder,
-)
+from pvit.bundle.format import NO_BUNDLE_FILE, BundleManifest
 from pvit.calibration import check_rate
 from pvit.errors import PvitError
 from pvit.files import fingerprint, replacing, write_text
+from pvit.fitting.threshold import KNOWN_SPLITS
 from pvit.networks.spec import WEIGHTS_FILE
 from pvit.terms import Choice
 from stages.common.catalog import Catalog
+from stages.common.rows import open_fitter
 from stages.common.scores import choice_inputs
-from stages.common.threshold import KNOWN_SPLITS, calibrated, check_own_classifier
+from stages.common.threshold import check_own_classifier
 from stages.config import Config
 from stores.scores import CHOICE_FOLDER, REMEDY
-
-if TYPE_CHECKING:
-    from pvit.combination import Combination
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +46,13 @@ def run(config: Config) -> BundleManifest | None:
     if manifest := _current(workspace.bundle, inputs):
         log.info("The bundle is current.")
         return manifest
+    from pvit.bundle.writing import write_bundle
+    from pvit.fitting.assembly import assemble
+
+    fitter = open_fitter(catalog, ("train", *KNOWN_SPLITS))
+    contents = assemble(fitter, choice, rate, config.seed, inputs)
     with replacing(workspace.bundle, workspace.work) as folder:
-        return _write(folder, catalog, choice, inputs)
+        return write_bundle(folder, *contents, partial(_copy_network, catalog))
 
 
 def _current(folder: Path, inputs: str) -> BundleManifest | None:
@@ -68,50 +65,9 @@ def _current(folder: Path, inputs: str) -> BundleManifest | None:
     return manifest
 
 
-def _write(folder: Path, catalog: Catalog, choice: Choice, inputs: str) -> BundleManifest:
-    import torch
-    from safetensors.torch import save
-
-    from pvit.fitting.fitter import Fitter
-
-    fitter = Fitter(catalog)
-    detector = fitter.combination(choice.terms, choice.rare)
-    networks = _needed_networks(catalog, choice, detector)
-    result = calibrated(catalog, {n: fitter.combined_scores(detector, n) for n in KNOWN_SPLITS})
-    result.check()
-    for number, name in enumerate(networks):
-        _copy_network(catalog, name, network_folder(folder, number))
-    (folder / DETECTOR_FILE).write_bytes(save(detector.state()))
-    (folder / CALIBRATION_FILE).write_bytes(save({"scores": torch.from_numpy(result.scores)}))
-    manifest = BundleManifest(
-        fingerprint=inputs,
-        choice=choice,
-        networks=networks,
-        classes=catalog.manifest(choice.classifier).spec.classes,
-        false_alarm_rate=catalog.config.bundle.false_alarm_rate,
-        calibration_images=len(result.scores),
-        threshold=result.threshold,
-        test=result.test,
-        test_by_class=result.by_class,
-        files=digests(folder, len(networks)),
-    )
-    manifest.write(folder)
-    return manifest
-
-
-def _needed_networks(catalog: Catalog, choice: Choice, detector: "Combination") -> list[str]:
-    """Those that the choice reads, and a prior whose logits a token or a guided energy takes."""
-    pairs = zip(detector.terms, detector.detectors, strict=True)
-    guided = {term.network for term, each in pairs if each.needs_prior}
-    specs = {name: catalog.manifest(name).spec for name in choice.networks}
-    priors = [s.prior for name, s in specs.items() if s.prior and (s.token or name in guided)]
-    return list(dict.fromkeys([*priors, *choice.networks]))
-
-
 def _copy_network(catalog: Catalog, name: str, target: Path) -> None:
-    """Without the record of how it was made, which names the user's own files."""
+    """Copy a saved network, leaving out the settings and file names that made it."""
     source, manifest = catalog.network_folder(name), catalog.manifest(name)
-    manifest.verify(source, catalog.remedy(name))
     target.mkdir(parents=True)
     shutil.copyfile(source / WEIGHTS_FILE, target / WEIGHTS_FILE)
     manifest.model_copy(update={"settings": {}, "files": {}, "curves": {}}).write(target)

@@ -8,9 +8,10 @@ import pytest
 
 import pvit
 from pvit.fitting import auto
-from pvit.fitting.fitter import Fitter
 from stages import bundle, params
 from stages.common.catalog import Catalog
+from stages.common.rows import open_fitter
+from stages.common.scores import choice_inputs
 
 PAGE = Path(__file__).parents[1] / "docs" / "deployment.md"
 
@@ -27,7 +28,8 @@ def bundled_copy(config, folder, detector=None):
     config = params.load(folder, [f"bundle.detector={detector}"] if detector else [])
     if detector:
         catalog = Catalog(config)
-        auto.choose(catalog, Fitter(catalog)).write(config.workspace.scores / "choice")
+        choice = auto.choose(open_fitter(catalog), detector, config.seed, choice_inputs(catalog))
+        choice.write(config.workspace.scores / "choice")
     bundle.run(config)
     return config
 

@@ -14,12 +14,12 @@ from sklearn.metrics import roc_auc_score
 
 from pvit.errors import PvitError
 from pvit.fitting import auto
-from pvit.fitting.fitter import Fitter
 from pvit.fitting.heads import Sample
-from pvit.fitting.holdout import Evidence, rank_candidates
+from pvit.fitting.holdout import NetworkSample, rank_candidates
 from pvit.outputs import Head
 from stages import score
 from stages.common.catalog import Catalog
+from stages.common.rows import open_fitter
 from stages.common.scores import current_scores
 from stores.tables import write_csv
 
@@ -108,7 +108,7 @@ def pvit_is_accurate(monkeypatch):
 
 
 def test_auto_reads_only_train_and_val(workspace, pvit_is_accurate):
-    expected = auto.choose(Catalog(workspace), Fitter(Catalog(workspace)))
+    expected = auto.choose(open_fitter(Catalog(workspace)))
     artifacts = workspace.workspace.artifacts
     for store in list(artifacts.glob("*/*/*.zarr")):
         if store.stem not in ("train", "val"):
@@ -121,8 +121,7 @@ def test_auto_reads_only_train_and_val(workspace, pvit_is_accurate):
         shutil.rmtree(folder)
     for file in list(artifacts.glob("shards/train/calibration-*")):
         file.unlink()
-    catalog = Catalog(workspace)
-    assert auto.choose(catalog, Fitter(catalog)) == expected
+    assert auto.choose(open_fitter(Catalog(workspace))) == expected
     assert "held out" in expected.reason and expected.networks != ["tiny"]
 
 
@@ -132,8 +131,8 @@ def test_pvit_is_left_out_when_its_prior_is_clearly_more_accurate(
 ):
     rows = np.arange(48)
     right = {"tiny": rows >= lost, "pvit": rows < 48 - won}
-    monkeypatch.setattr(auto, "_right", lambda _, name: right[name])
-    name, reason = auto._choose_tuned(Catalog(scored), {})
+    monkeypatch.setattr(auto, "_is_correct", lambda _, name: right[name])
+    name, reason = auto._choose_tuned(open_fitter(Catalog(scored)), {})
     assert (name == "pvit", "clearly less accurate" in reason) == (kept, not kept)
 
 
@@ -154,11 +153,12 @@ def test_holding_classes_out_finds_the_network_that_separates_them():
     def sample(spread):
         rows = spread * np.eye(12)[labels] + random.normal(size=(360, 12))
         whole = Sample(rows.astype(np.float32), labels)
-        return Evidence(whole.take(np.arange(240)), whole.take(np.arange(240, 360)))
+        return NetworkSample(whole.take(np.arange(240)), whole.take(np.arange(240, 360)))
 
     ranking = rank_candidates({"blurred": sample(0), "sharp": sample(4)}, 6, seed=0)
     assert max(ranking, key=ranking.get)[0] == ("sharp",)
-    assert abs(ranking[("blurred",), ("knn",)] - 50) < 10 < 90 < max(ranking.values())
+    assert abs(ranking[("blurred",), ("knn",)] - 50) < 10
+    assert max(ranking.values()) > 90
 
 
 def test_a_networks_own_head_is_judged_without_the_held_out_rows():
@@ -169,8 +169,9 @@ def test_a_networks_own_head_is_judged_without_the_held_out_rows():
         "right": Head(torch.eye(6), torch.zeros(6)),
         "flat": Head(torch.ones(6, 6), torch.zeros(6)),
     }
-    ranking = rank_candidates({n: Evidence(sample, sample, h) for n, h in heads.items()}, 6, 0)
-    assert ranking[("flat",), ("maxlogit",)] < ranking[("right",), ("maxlogit",)] - 5 > 90
+    ranking = rank_candidates({n: NetworkSample(sample, sample, h) for n, h in heads.items()}, 6, 0)
+    assert ranking[("flat",), ("maxlogit",)] < ranking[("right",), ("maxlogit",)] - 5
+    assert ranking[("right",), ("maxlogit",)] > 95
 
 
 def test_a_head_that_had_more_classes_is_not_specialised(scored):
@@ -194,7 +195,7 @@ def test_pvit_is_left_out_when_another_prior_outclasses_its_trunk(
     spec = manifest.spec.model_copy(update={"architecture": trunk})
     catalog._manifests["pvit"] = manifest.model_copy(update={"spec": spec})
     catalog.store_inputs = Catalog(scored).store_inputs
-    name, reason = auto._choose_tuned(catalog, ranking)
+    name, reason = auto._choose_tuned(open_fitter(catalog), ranking)
     assert (name == "pvit", "far behind" in reason) == (kept, not kept)
 
 

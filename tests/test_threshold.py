@@ -12,17 +12,17 @@ from PIL import Image, ImageFilter
 
 from pvit.errors import PvitError
 from pvit.fitting.rare import fit_floor, rare_classes
-from pvit.fitting.threshold import Scored, calibrate
+from pvit.fitting.rows import Rows, SplitRows
+from pvit.fitting.threshold import calibrate
 from stages import bundle, score
-
-
-def normal(random, count, shift=0.0):
-    return Scored(np.arange(count), random.normal(shift, size=count), np.arange(count) % 2)
 
 
 def trial(seed, shift, tests=300, separate=True):
     random = np.random.default_rng(seed)
-    result = calibrate(normal(random, 99), normal(random, tests, shift), "ab", 0.05, seed, separate)
+    scores = {"calibration": random.normal(size=99), "test": random.normal(shift, size=tests)}
+    rows = {name: np.arange(len(each)) for name, each in scores.items()}
+    splits = {name: SplitRows(each % 2, each) for name, each in rows.items()}
+    result = calibrate(Rows(["a", "b"], splits, {}, "", separate), scores, 0.05, seed)
     below = result.scores.searchsorted(random.normal(shift, size=2000), "right")
     return result, np.mean((1 + below) / (len(result.scores) + 1) <= 0.05)
 

@@ -18,6 +18,7 @@ from pvit.outputs import Head, Outputs
 
 BLOCK_ROWS = 4096
 BLOCK_VALUES = 2**25
+BANK_SIZE = 200_000
 NO_ROWS = "There are no training rows to fit on."
 
 S = TypeVar("S", bound=Statistic)
@@ -43,7 +44,7 @@ class Reference:
         self,
         batches: Outputs | Iterable[Outputs],
         head: Head | None = None,
-        bank_size: int = 200_000,
+        bank_size: int = BANK_SIZE,
     ) -> None:
         if bank_size < 1:
             raise PvitError(f"bank_size must be at least 1, not {bank_size}.")

@@ -1,1 +1,7 @@
-"""Make a detector from plain rows, with no workspace: splits, rare classes and the threshold."""
+"""Make a detector from plain rows, with no workspace.
+
+`cut` groups and splits the images. The networks' outputs for them form `Rows`, and then:
+
+    fitter = Fitter(rows)
+    manifest, detector, calibration = assemble(fitter, choose(fitter), false_alarm_rate)
+"""

@@ -7,24 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pvit.combination import Combination
 from pvit.detectors import create
 from pvit.errors import PvitError
 from pvit.fitting.fitter import Fitter
-from pvit.fitting.heads import Sample, collect
-from pvit.fitting.holdout import LEAST_CLASSES, Evidence, Ranking, rank_candidates
+from pvit.fitting.holdout import MIN_CLASSES, NetworkSample, Ranking, rank_candidates
 from pvit.fitting.rare import rare_classes
 from pvit.terms import Choice, RareClasses, Term
-from stages.common.catalog import Catalog
-from stages.common.groups import counted_rows
-from stages.common.scores import choice_inputs
-from stages.config import Config
-from stores.outputs import Store
 
 FROZEN_SUM = ("fdbd", "rmds-shrunk", "knn")
 TUNED_SUM = ("fdbd", "mahalanobis-shrunk", "knn-mean")
 NO_FIT = "maxlogit"
-# Beside a fine-tuned network, the frozen one's say: it hedges against features that have collapsed.
+# Weight of the frozen prior's scores, relative to the fine-tuned network's. They guard against
+# features that collapsed in fine-tuning.
 FROZEN_WEIGHT = 0.5
 # The points of held-out AUROC by which a candidate must lead the fixed sum. Less is often noise.
 MARGIN = 0.5
@@ -32,51 +26,46 @@ HOLDOUT_ROWS = 6000
 HOLDOUT_CLASSES = 150
 
 
-def choose(catalog: Catalog, fitter: Fitter) -> Choice:
-    config = catalog.config
-    if config.bundle.detector != "auto":
-        terms = _named_terms(config.bundle.detector, config.networks)
+def choose(fitter: Fitter, detector: str = "auto", seed: int = 0, fingerprint: str = "") -> Choice:
+    """`detector` is `auto`, or NETWORK/DETECTOR, or several of those joined by +."""
+    rows = fitter.rows
+    if detector != "auto":
+        terms = _named_terms(detector, list(rows.networks))
         reason = "It is set in bundle.detector."
-    elif not config.has_train:
-        terms = [Term(network=config.guide, detector=NO_FIT)]
+    elif not rows.has_train:
+        terms = [Term(network=rows.guide, detector=NO_FIT)]
         reason = (
             "With no training images nothing can be fitted or held out, so the choice is fixed."
         )
     else:
-        ranking, why_not = _rank_frozen(catalog, fitter)
-        terms, reason = _choose_frozen(config, ranking, why_not)
-        tuned, why = _choose_tuned(catalog, ranking)
+        ranking, why_not = _rank_frozen(fitter, seed)
+        terms, reason = _choose_frozen(rows.priors, ranking, why_not)
+        tuned, why = _choose_tuned(fitter, ranking)
         if tuned:
             weight = FROZEN_WEIGHT * len(TUNED_SUM) / len(terms)
             frozen = [term.model_copy(update={"weight": weight}) for term in terms]
             terms = [*(Term(network=tuned, detector=name) for name in TUNED_SUM), *frozen]
         reason = f"{why} {reason}".strip()
-    combination = fitter.combination(terms)
-    if len(terms) > 1:
-        terms = _standardise(catalog, combination)
+    terms = _fit_and_standardise(fitter, terms)
     return Choice(
-        fingerprint=choice_inputs(catalog),
+        fingerprint=fingerprint,
         terms=terms,
-        classifier=_classifier(catalog, terms),
+        classifier=_classifier(fitter, terms),
         reason=reason,
-        rare=_rare(catalog, fitter, terms),
+        # A detector that the user names stays as published.
+        rare=_rare(fitter, terms) if detector == "auto" and rows.has_train else None,
     )
 
 
-def _rare(catalog: Catalog, fitter: Fitter, terms: list[Term]) -> RareClasses | None:
-    """A detector that the user names stays as published, so only `auto` spares rare classes."""
-    config = catalog.config
-    if config.bundle.detector != "auto" or not config.has_train:
-        return None
-    train = catalog.split("train")
-    labels = train.labels(train.classes)[counted_rows(config, train)]
-    counts = np.bincount(labels, minlength=len(train.classes))
+def _rare(fitter: Fitter, terms: list[Term]) -> RareClasses | None:
+    rows, train = fitter.rows, fitter.rows.splits["train"]
+    counts = np.bincount(train.labels[train.counted], minlength=len(rows.classes))
     if not len(positions := rare_classes(counts)):
         return None
     known = fitter.combined_scores(fitter.combination(terms), "val")
     return RareClasses(
-        images={train.classes[position]: counts[position] for position in positions},
-        network=next(term.network for term in terms if term.network in config.priors),
+        images={rows.classes[position]: counts[position] for position in positions},
+        network=next(term.network for term in terms if term.network in rows.priors),
         level=np.quantile(known, 0.05),
         spread=known.std(),
     )
@@ -96,40 +85,33 @@ def _named_terms(text: str, networks: Sequence[str]) -> list[Term]:
     return terms
 
 
-def _rank_frozen(catalog: Catalog, fitter: Fitter) -> tuple[Ranking, str]:
-    """The candidates' AUROC on held-out classes; and why, should there be none."""
-    config = catalog.config
-    classes = len(catalog.split("train").classes)
+def _rank_frozen(fitter: Fitter, seed: int) -> tuple[Ranking, str]:
+    """The candidates' AUROC on held-out classes, and the reason to give if that is empty."""
+    rows, classes = fitter.rows, len(fitter.rows.classes)
     too_few = f"{classes} classes are too few to hold some out"
-    if seen := [name for name in config.priors if catalog.manifest(name).specialised]:
+    if seen := [name for name in rows.priors if rows.networks[name].specialised]:
         return {}, f"{seen[0]} has learnt these classes, so none is new to it"
-    if classes < LEAST_CLASSES:
+    if classes < MIN_CLASSES:
         return {}, too_few
-    # Among very many classes a seeded draw stands for all, which bounds the time and the memory.
-    drawn = np.sort(np.random.default_rng(config.seed).permutation(classes)[:HOLDOUT_CLASSES])
-    names = [catalog.split("train").classes[position] for position in drawn]
-    evidence = {}
-    for name in config.priors:
-        manifest = catalog.manifest(name)
-        own = np.array([manifest.spec.classes.index(each) for each in names])
-        train, val = (_sample(catalog.store(name, split), own) for split in ("train", "val"))
-        head = fitter.head(name).take(own) if manifest.own_head else None
-        evidence[name] = Evidence(train, val, head)
-    return rank_candidates(evidence, len(drawn), config.seed), too_few
-
-
-def _sample(store: Store, drawn: np.ndarray) -> Sample:
-    label = np.full(len(store.manifest.classes), -1)
+    # Use a seeded sample of the classes, to bound the time and the memory.
+    drawn = np.sort(np.random.default_rng(seed).permutation(classes)[:HOLDOUT_CLASSES])
+    label = np.full(classes, -1)
     label[drawn] = np.arange(len(drawn))
-    chunks = (
-        {"features": store.read("features", n), "labels": label[store.read("labels", n)]}
-        for n in store.chunks
-    )
-    return collect(chunks, len(drawn), HOLDOUT_ROWS)
+    samples = {}
+    for name in rows.priors:
+        train, val = (
+            fitter.sample(name, split, label[rows.splits[split].labels], len(drawn), HOLDOUT_ROWS)
+            for split in ("train", "val")
+        )
+        network = rows.networks[name]
+        own = [network.spec.classes.index(rows.classes[position]) for position in drawn]
+        head = network.head.take(own) if network.own_head else None
+        samples[name] = NetworkSample(train, val, head)
+    return rank_candidates(samples, len(drawn), seed), too_few
 
 
-def _choose_frozen(config: Config, ranking: Ranking, why_not: str) -> tuple[list[Term], str]:
-    best = fixed = (tuple(config.priors), tuple(FROZEN_SUM))
+def _choose_frozen(priors: Sequence[str], ranking: Ranking, why_not: str) -> tuple[list[Term], str]:
+    best = fixed = (tuple(priors), tuple(FROZEN_SUM))
     tried = f"With a third of the classes held out in turn, of {len(ranking)} candidates"
     if not ranking:
         reason = f"{why_not}. The prior's sum is the fixed one."
@@ -156,34 +138,33 @@ def _outclassed(prior: str, ranking: Ranking) -> bool:
     return bool(own) and 100 - max(own) > 2 * (100 - max(ranking.values())) + MARGIN
 
 
-def _right(catalog: Catalog, name: str) -> np.ndarray:
-    """For each `val` image, whether the network classifies it rightly."""
-    store = catalog.store(name, "val")
-    predicted = np.concatenate([store.read("logits", n).argmax(axis=1) for n in store.chunks])
-    return predicted == store.column("labels")
+def _is_correct(fitter: Fitter, name: str) -> np.ndarray:
+    """For each `val` image, whether the network predicts its class."""
+    columns = fitter.scores(name, "val", {})
+    return columns["predicted"] == columns["labels"]
 
 
 def _clear_lead(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether `first` is right more often than `second` by two standard errors (McNemar)."""
+    """Whether `first` is correct more often than `second` by two standard errors (McNemar)."""
     won, lost = int((first & ~second).sum()), int((second & ~first).sum())
     return won - lost > 2 * math.sqrt(won + lost)
 
 
-def _choose_tuned(catalog: Catalog, ranking: Ranking) -> tuple[str | None, str]:
+def _choose_tuned(fitter: Fitter, ranking: Ranking) -> tuple[str | None, str]:
     """A trained network has seen every class, so holding classes out cannot judge it."""
-    config = catalog.config
-    if not config.trained:
+    networks, guide = fitter.rows.networks, fitter.rows.guide
+    name = next((name for name, each in networks.items() if each.training != "frozen"), None)
+    if name is None:
         return None, ""
-    name = config.trained[0]
-    if config.train.trunk == "scratch":
+    if networks[name].training == "scratch":
         return (
             None,
             f"{name} is left out: trained from scratch, it has weaker features than a prior.",
         )
-    trunk, prior = (catalog.manifest(each).spec.architecture for each in (name, config.guide))
-    if trunk == prior and _outclassed(config.guide, ranking):
+    same_trunk = networks[name].spec.architecture == networks[guide].spec.architecture
+    if same_trunk and _outclassed(guide, ranking):
         return None, f"{name} is left out: its prior is far behind another on held-out classes."
-    if _clear_lead(_right(catalog, config.guide), _right(catalog, name)):
+    if _clear_lead(_is_correct(fitter, guide), _is_correct(fitter, name)):
         return None, f"{name} is left out: on `val` it is clearly less accurate than its prior."
     return name, (
         f"{name} is fine-tuned and about as accurate on `val` as its prior, or more, so it takes "
@@ -191,19 +172,23 @@ def _choose_tuned(catalog: Catalog, ranking: Ranking) -> tuple[str | None, str]:
     )
 
 
-def _classifier(catalog: Catalog, terms: Sequence[Term]) -> str:
+def _classifier(fitter: Fitter, terms: Sequence[Term]) -> str:
     """The most accurate on `val` among the networks that run anyway."""
     names = list(dict.fromkeys(term.network for term in terms))
     if len(names) == 1:
         return names[0]
-    return max(names, key=lambda name: int(_right(catalog, name).sum()))
+    return max(names, key=lambda name: int(_is_correct(fitter, name).sum()))
 
 
-def _standardise(catalog: Catalog, combination: Combination) -> list[Term]:
-    if not catalog.config.has_train:
+def _fit_and_standardise(fitter: Fitter, terms: list[Term]) -> list[Term]:
+    """The terms of a sum are standardised on `val`. A single one keeps its own scale."""
+    detectors = fitter.combination(terms).detectors
+    if len(terms) == 1:
+        return terms
+    if not fitter.rows.has_train:
         raise PvitError("A sum of detectors needs training images, to standardise its scores.")
-    terms = []
-    for term, detector in zip(combination.terms, combination.detectors, strict=True):
-        parts = [detector.score(rows) for rows in catalog.store(term.network, "val")]
-        terms.append(term.standardised(torch.cat(parts)))
-    return terms
+    known = (
+        fitter.scores(term.network, "val", {"score": detector})["score"]
+        for term, detector in zip(terms, detectors, strict=True)
+    )
+    return [t.standardised(torch.from_numpy(own)) for t, own in zip(terms, known, strict=True)]

@@ -1,6 +1,6 @@
 """A linear head for the user's classes, fitted on features that are already computed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,12 @@ from torch import Tensor
 from pvit.fitting.rare import typical_size
 from pvit.outputs import Head
 from pvit.progress import progress
-from stores.outputs import Chunk
 
-# The C of `_loss`, for centred features whose root mean square is 1, from strong to weak.
+# The inverse penalties to try, for centred features whose root mean square is 1.
 C_VALUES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-MOST_ROWS = 20_000
-MOST_VALUES = 2**27  # Bounds the memory for very wide features.
-LEAST_CAP = 50
+MAX_ROWS = 20_000
+MAX_VALUES = 2**27  # Bounds the memory for very wide features.
+MIN_CLASS_ROWS = 50
 BLOCK_ROWS = 1024
 
 
@@ -30,11 +29,15 @@ class Sample(NamedTuple):
         return Sample(self.features[rows], self.labels[rows])
 
 
-def collect(chunks: Iterable[Chunk], classes: int, most: int = MOST_ROWS) -> Sample:
-    """The first labelled rows of each class: about `most` in all, or 50 a class if that is more."""
+def collect(
+    chunks: Iterable[Mapping[str, np.ndarray]], classes: int, max_rows: int = MAX_ROWS
+) -> Sample:
+    """The first labelled rows of each class: about `max_rows` in all, but at least 50 a class."""
     counts, kept = np.zeros(classes, int), []
     for chunk in chunks:
-        cap = max(LEAST_CAP, min(most, MOST_VALUES // chunk["features"].shape[1]) // classes)
+        cap = max(
+            MIN_CLASS_ROWS, min(max_rows, MAX_VALUES // chunk["features"].shape[1]) // classes
+        )
         labels = np.asarray(chunk["labels"])
         order = np.argsort(labels, kind="stable")
         earlier = np.empty_like(labels)
@@ -62,8 +65,8 @@ def fit_head(train: Sample, val: Sample, classes: int) -> Head:
     weights = (typical_size(counts.numpy()) / 2 / counts).clamp_min(1).to(rows.dtype)
     solution = np.zeros(len(present) * rows.shape[1])
     fits: list[tuple[float, Head]] = []
-    for penalty in progress("fit a head", C_VALUES, unit="penalties"):
-        data = (rows, labels, weights, penalty)
+    for c in progress("fit a head", C_VALUES, unit="penalties"):
+        data = (rows, labels, weights, c)
         solution = minimize(_loss, solution, data, "L-BFGS-B", jac=True, options=options).x
         table = torch.from_numpy(solution).float().view(len(present), -1)
         head = Head(torch.zeros(classes, len(centre)), torch.zeros(classes))
@@ -76,14 +79,14 @@ def fit_head(train: Sample, val: Sample, classes: int) -> Head:
 
 
 def _loss(
-    solution: np.ndarray, rows: Tensor, labels: Tensor, weights: Tensor, penalty: float
+    solution: np.ndarray, rows: Tensor, labels: Tensor, weights: Tensor, c: float
 ) -> tuple[float, np.ndarray]:
     """`(Σ weight · cross-entropy + ‖W‖² / 2C) / N` and its gradient. Rows end in 1, for the bias.
 
-    In blocks that stay in the cache, on all cores: scikit-learn's softmax takes one.
+    It works in blocks that fit the CPU's cache, and on all cores. scikit-learn would use one.
     """
     table = torch.from_numpy(solution).to(rows.dtype).view(-1, rows.shape[1])
-    gradient = F.pad(table[:, :-1], (0, 1)) / penalty
+    gradient = F.pad(table[:, :-1], (0, 1)) / c
     loss = float((gradient * table).sum()) / 2
     for block, truth in zip(rows.split(BLOCK_ROWS), labels.split(BLOCK_ROWS), strict=True):
         errors = (block @ table.T).log_softmax(dim=1)

@@ -14,7 +14,7 @@ from pvit.outputs import Head, Outputs
 from pvit.terms import Term
 
 FOLDS = 3
-LEAST_CLASSES = 4
+MIN_CLASSES = 4
 
 # A candidate takes at most one detector from each family: those that read the logits, those that
 # fit Gaussians to the features, and those that search for neighbours.
@@ -34,15 +34,15 @@ Candidate = tuple[tuple[str, ...], tuple[str, ...]]
 Ranking = dict[Candidate, float]
 
 
-class Evidence(NamedTuple):
-    """What one network makes of the known images."""
+class NetworkSample(NamedTuple):
+    """One network's features of some known images."""
 
     train: Sample
     val: Sample
     own_head: Head | None = None
 
 
-def rank_candidates(samples: Mapping[str, Evidence], classes: int, seed: int) -> Ranking:
+def rank_candidates(samples: Mapping[str, NetworkSample], classes: int, seed: int) -> Ranking:
     """Each candidate's mean AUROC over the folds.
 
     For a fold of the classes, the head and the detectors are fitted on the others; a network's

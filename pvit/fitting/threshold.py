@@ -1,15 +1,17 @@
 """Choose the known images that set the threshold, and measure its false alarms on the others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from pvit.bundle.format import FalseAlarms, Threshold
-from pvit.calibration import check_rate, excess_p_value, needed
+from pvit.calibration import check_rate, excess_p_value, is_flagged, needed
 from pvit.errors import PvitError
+from pvit.fitting.rows import Rows
 
-# Lenient, since a needless change costs only some calibration images; strict before a refusal.
+KNOWN_SPLITS = ("calibration", "test")
+# Significance levels. A needless change only costs calibration images, so its level is higher.
 CHANGE_LEVEL, REFUSAL_LEVEL = 0.05, 0.001
 
 
@@ -38,54 +40,52 @@ class Calibrated(NamedTuple):
             raise PvitError(self.refusal)
 
 
-def least_test_images(rate: float) -> int:
-    """Half must be able to set the threshold."""
+def min_test_images(rate: float) -> int:
+    """The fewest test images of which half can set a threshold at this rate."""
     return 2 * needed(rate)
 
 
-def calibrate(
-    calibration: Scored,
-    test: Scored,
-    classes: Sequence[str],
-    rate: float,
-    seed: int,
-    separate_test: bool,
-) -> Calibrated:
-    """`calibration` sets the threshold, unless a `separate_test` shows that it would not hold.
+def calibrate(rows: Rows, scores: Mapping[str, np.ndarray], rate: float, seed: int) -> Calibrated:
+    """`calibration` sets the threshold, unless a separate `test` shows that it would not hold.
 
     Half of `test` then does. That decision treats all of `test` alike, so the halves stay
     exchangeable. A `test` that was cut from the training images can differ only by chance.
+    `scores` holds the detector's score of each image of KNOWN_SPLITS.
     """
+
+    def scored(split: str) -> Scored:
+        labels, counted = rows.splits[split]
+        return Scored(counted, scores[split][counted], labels[counted])
+
+    calibration, test = map(scored, KNOWN_SPLITS)
     check_rate(rate, len(calibration.rows))
-    flagged = _flagged(calibration, test, rate)
-    chance = _chance(calibration, test, flagged, rate) if separate_test else 1.0
+    flagged = is_flagged(calibration.scores, test.scores, rate)
+    chance = _chance(calibration, test, flagged, rate) if rows.separate_test else 1.0
     finding = (
         f"A threshold from the training images flags {flagged.sum():,} of {len(flagged):,} test "
         f"images, more than a rate of {100 * rate:g}% explains: they look different, or a prior "
         "was trained on the training images."
     )
-    enough, refusal = len(test.rows) >= least_test_images(rate), None
+    enough, refusal = len(test.rows) >= min_test_images(rate), None
     if chance < CHANGE_LEVEL and enough:
         calibration, test = _halves(test, seed)
         reason = f"{finding} So half of `test` sets the threshold."
         threshold = Threshold(split="test", rows=calibration.rows.tolist(), reason=reason)
-        flagged = _flagged(calibration, test, rate)
+        flagged = is_flagged(calibration.scores, test.scores, rate)
     else:
         threshold = Threshold(split="calibration", rows=calibration.rows.tolist())
         if chance < REFUSAL_LEVEL:
             refusal = (
-                f"{finding}\nGive at least {least_test_images(rate)} different test images, so "
+                f"{finding}\nGive at least {min_test_images(rate)} different test images, so "
                 "that half of them can set the threshold."
             )
     present = np.unique(test.labels[test.labels >= 0])
-    by_class = {classes[label]: FalseAlarms.of(flagged[test.labels == label]) for label in present}
-    scores = np.sort(calibration.scores)
-    return Calibrated(threshold, scores, FalseAlarms.of(flagged), by_class, refusal)
-
-
-def _flagged(calibration: Scored, test: Scored, rate: float) -> np.ndarray:
-    below = np.sort(calibration.scores).searchsorted(test.scores, "right")
-    return (1 + below) / (len(calibration.scores) + 1) <= rate
+    by_class = {
+        rows.classes[label]: FalseAlarms.of(flagged[test.labels == label]) for label in present
+    }
+    return Calibrated(
+        threshold, np.sort(calibration.scores), FalseAlarms.of(flagged), by_class, refusal
+    )
 
 
 def _chance(calibration: Scored, test: Scored, flagged: np.ndarray, rate: float) -> float:

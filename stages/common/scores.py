@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from pvit.files import fingerprint
-from pvit.fitting.threshold import Calibrated
+from pvit.fitting.threshold import KNOWN_SPLITS, Calibrated, calibrate
 from pvit.versioning import stable_dump
 from stages.common.catalog import Catalog
-from stages.common.threshold import KNOWN_SPLITS, calibrated
+from stages.common.rows import open_rows
 from stages.config import Config
 from stores.scores import AUTO, REMEDY, Scores
 
@@ -46,7 +46,9 @@ def current_scores(catalog: Catalog) -> Scores:
 def threshold_of(catalog: Catalog, scores: Scores) -> Calibrated:
     """The threshold that the bundle has at the current rate, and its false alarms."""
     columns, network = scores.columns(catalog.workspace.scores), scores.choice.classifier
-    return calibrated(catalog, {split: columns[network, split, AUTO] for split in KNOWN_SPLITS})
+    known = {split: columns[network, split, AUTO] for split in KNOWN_SPLITS}
+    rate, seed = catalog.config.bundle.false_alarm_rate, catalog.config.seed
+    return calibrate(open_rows(catalog, KNOWN_SPLITS), known, rate, seed)
 
 
 def scored_splits(config: Config) -> list[str]:

@@ -5,7 +5,7 @@ import logging
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from pvit.errors import PvitError
@@ -18,7 +18,7 @@ from stages.common.splits import check_names, source_manifest, splitter
 from stages.config import Config
 from stages.pack import cutting
 from stages.pack.writing import pack_items
-from stores.shards import REMEDY, SourceManifest, Split
+from stores.shards import SourceManifest
 from stores.sources import Location, PassedOver, Several, open_source
 
 __all__ = ["locate", "open_images", "pack_items", "run"]

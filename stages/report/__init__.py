@@ -5,7 +5,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 from pvit.files import fingerprint, write_text
-from stages import score
 from stages.common.catalog import Catalog
 from stages.common.scores import current_scores
 from stages.config import Config

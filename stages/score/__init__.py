@@ -10,11 +10,17 @@ from pvit.files import replacing, write_text
 from pvit.fitting.threshold import Calibrated
 from pvit.manifest import StaleError
 from stages.common.catalog import Catalog
-from stages.common.scores import current_scores, score_inputs, scored_splits, threshold_of
-from stages.common.threshold import KNOWN_SPLITS, calibrated
+from stages.common.rows import open_fitter
+from stages.common.scores import (
+    choice_inputs,
+    current_scores,
+    score_inputs,
+    scored_splits,
+    threshold_of,
+)
 from stages.config import Config
 from stages.score import evaluation
-from stores.scores import AUTO, REMEDY, Columns, Row, Scores, write_scores
+from stores.scores import AUTO, Columns, Row, Scores, write_scores
 from stores.tables import write_csv
 
 log = logging.getLogger(__name__)
@@ -43,11 +49,11 @@ def run(config: Config) -> Scores:
 def _compute(catalog: Catalog) -> Scores:
     from pvit.detectors import DETECTORS
     from pvit.fitting.auto import choose
-    from pvit.fitting.fitter import Fitter
 
-    config, fitter = catalog.config, Fitter(catalog)
+    config, fitter = catalog.config, open_fitter(catalog)
     listed = list(DETECTORS) if config.score.detectors is None else config.score.detectors
-    choice, splits = choose(catalog, fitter), scored_splits(config)
+    choice = choose(fitter, config.bundle.detector, config.seed, choice_inputs(catalog))
+    splits = scored_splits(config)
     columns: Columns = {}
     combination = fitter.combination(choice.terms, choice.rare)
     for split in [*splits, "calibration"] if config.has_train else splits:

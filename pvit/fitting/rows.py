@@ -1,0 +1,57 @@
+"""The input of fitting: each network's outputs and each split's labels. It needs no torch."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+from pvit.networks.spec import NetworkSpec
+
+if TYPE_CHECKING:
+    from pvit.outputs import Head, Outputs
+
+Training = Literal["frozen", "fine-tuned", "scratch"]
+
+
+class NetworkRows(NamedTuple):
+    spec: NetworkSpec
+    head: "Head"
+    outputs: Mapping[str, Iterable["Outputs"]]
+    """By split, batches that can be read more than once, with labels as positions in
+    `spec.classes`. All networks must cut a split into the same batches."""
+    training: Training = "frozen"
+    own_head: bool = False
+    """Whether a prior came with its head, so that none was fitted."""
+    specialised: bool = False
+    """Whether a prior was trained on these classes alone."""
+
+
+class SplitRows(NamedTuple):
+    labels: np.ndarray
+    """Each image's position in `Rows.classes`; -1 for none."""
+    counted: np.ndarray
+    """One row of each group. In a separate `test`, only of groups with no training image."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Choosing reads `train` and `val`. Calibrating reads `train`, `calibration` and `test`."""
+
+    classes: list[str]
+    splits: Mapping[str, SplitRows]
+    networks: Mapping[str, NetworkRows]
+    guide: str
+    """The prior that guides the trained networks. Without those, the first prior."""
+    separate_test: bool = False
+    """Whether the user gave `test`, so that it was not cut from the training images."""
+    image_name: Callable[[str, int], str] = "image {1} of `{0}`".format
+    """From a split and a row to the image's name in an error message."""
+
+    @property
+    def has_train(self) -> bool:
+        return "train" in self.splits
+
+    @property
+    def priors(self) -> list[str]:
+        return [name for name, each in self.networks.items() if each.training == "frozen"]
