@@ -14,6 +14,7 @@ import typer
 from PIL import Image
 
 from pipeline.tables import print_table
+from pvit.combination import Combination
 from pvit.detectors import create
 from pvit.fitting.auto import FROZEN_SUM
 from pvit.fitting.heads import Sample, fit_head
@@ -24,6 +25,7 @@ from pvit.networks.network import Network
 from pvit.networks.priors import load_prior
 from pvit.outputs import Outputs
 from pvit.preprocessing import Frame
+from pvit.terms import Term
 from stages.config import DEFAULT_PRIOR
 
 FRAMES: tuple[Frame, ...] = ("crop", "squash", "pad")
@@ -77,11 +79,13 @@ def held_out_auroc(features: np.ndarray, labels: np.ndarray, seed: int) -> float
         return Outputs(head(tensor), tensor, labels=None if truth is None else torch.tensor(truth))
 
     detectors = [create(name).fit(outputs(*train), head) for name in FROZEN_SUM]
-    spreads = [each.score(outputs(val.features)).std() for each in detectors]
+    terms = [
+        Term(network="", detector=each.name).standardised(each.score(outputs(val.features)))
+        for each in detectors
+    ]
 
     def scores(values: np.ndarray) -> torch.Tensor:
-        pairs = zip(detectors, spreads, strict=True)
-        return torch.stack([each.score(outputs(values)) / spread for each, spread in pairs]).sum(0)
+        return Combination(terms, detectors).score({"": outputs(values)})
 
     return auroc(scores(test.features), scores(features[~np.isin(labels, known)]))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.exports import expand_exports
 from pvit.errors import PvitError
+from pvit.networks.source import Source
 from stages import params
 from stages.config import DEFAULT_PRIOR, Config
 from stages.fetch import DATASETS
@@ -50,23 +51,18 @@ def _sources(typed: Any, root: Path) -> Any:
 
 def _model(model: str, root: Path) -> str:
     """LIBRARY/MODEL, where the model may be the user's own file or folder."""
-    library, _, rest = model.partition("/")
-    file, _, function = rest.rpartition(":")
-    if library == "factory" and file.endswith(".py"):
-        return f"factory/{_located(file, root)}:{function}"
-    if library == "transformers" and Path(rest).is_dir():
-        return f"transformers/{_located(rest, root)}"
-    return model
+    source = Source.parse(model)
+    return str(source._replace(name=_located(source.name, root))) if source.local(Path) else model
 
 
 def _prior(text: str) -> tuple[str, Settings]:
     """[NAME=]LIBRARY/MODEL[@WEIGHTS]. A bare name is timm's, and OWNER/REPO is transformers'."""
     named = re.fullmatch(r"([\w.-]+)=(.+)", text)
     model, _, weights = (named[2] if named else text).partition("@")
-    library, _, rest = model.partition("/")
-    if library not in LIBRARIES:
-        library, rest = "transformers" if "/" in model else "timm", model
-    model, last = f"{library}/{rest}", re.split(r"[/:]", rest.rstrip("/"))[-1]
+    source = Source.parse(model)
+    if source.library not in LIBRARIES:
+        source = Source("transformers" if "/" in model else "timm", model)
+    model, last = str(source), re.split(r"[/:]", source.model.rstrip("/"))[-1]
     name = re.sub(r"[^A-Za-z0-9_]+", "-", last.partition(".")[0]).strip("-_")
     name = named[1] if named else "dinov2-s" if model == DEFAULT_PRIOR else name or "prior"
     return name, {"model": model} | ({"weights": weights} if weights else {})

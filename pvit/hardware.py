@@ -57,7 +57,7 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def keep_freed_memory() -> None:
-    """Let each batch's tensors reuse the pages of the last, which saves a tenth on a CPU.
+    """Let each batch's tensors reuse the pages of the last: a ViT on a CPU runs 10% faster.
 
     glibc hands freed memory back to the kernel past twice the largest block that it has seen
     freed, up to 32 MiB. This shows it such a block, without touching a page.

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pvit.bundle.detecting import Bundle, void_unless_finite
+from pvit.bundle.detecting import Bundle, nan_unless_finite
 from pvit.bundle.loading import load
 from pvit.calibration import p_values
 from pvit.errors import PvitError
@@ -38,7 +38,7 @@ class _Graph(nn.Module):
 
     def forward(self, images: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         outputs = self.group(dict(zip(self.group.preprocessings, images, strict=True)))
-        scores = void_unless_finite(self.detector(outputs), outputs)
+        scores = nan_unless_finite(self.detector(outputs), outputs)
         predicted = outputs[self.classifier].logits.argmax(dim=1)
         return predicted, scores, p_values(self.calibration, scores)
 

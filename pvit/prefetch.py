@@ -17,7 +17,7 @@ def _spare_cores() -> int:
 
 
 def batched(
-    tasks: Iterable[Task], count: int, size_of: Callable[[Task], int], size: int
+    tasks: Iterable[Task], count: int, size_of: Callable[[Task], int] = lambda _: 0, size: int = 1
 ) -> Iterator[list[Task]]:
     """Lists that end at `count` tasks, or as soon as their sizes add up to `size`."""
     batch, held = [], 0

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tarfile
 from collections import Counter
 
 import pytest
@@ -18,6 +19,7 @@ from stages import pack
 from stages.common.splits import open_splits, splitter
 from stages.config import Config
 from stages.pack import intake, writing
+from stores.shards import _member
 from stores.sources import Item, read_source
 
 
@@ -325,3 +327,11 @@ def test_splits_are_stratified_and_leave_each_class_in_train(sizes, percents, se
     for split, share in shares.items():
         size = sum(quota[split] for quota in quotas.values())
         assert size == pytest.approx(share * sum(counts.values()), abs=0.501)
+
+
+@pytest.mark.parametrize("size", [0, 1, 512, 70_000])
+def test_a_hand_built_tar_member_has_the_bytes_that_tarfile_gives(size):
+    header, data = tarfile.TarInfo("000000042.jpg"), b"x" * size
+    header.size = size
+    expected = header.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-size % tarfile.BLOCKSIZE)
+    assert _member(header.name, data) == expected

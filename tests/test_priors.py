@@ -383,4 +383,4 @@ def test_the_heads_sample_is_bounded_and_keeps_rare_classes():
         {"features": part[:, None], "labels": labels[part]}
         for part in np.array_split(np.arange(503), 7)
     ]
-    assert collect(chunks, 2, most=200).features[:, 0].tolist() == [*range(100), 500, 502]
+    assert collect(chunks, 2, max_rows=200).features[:, 0].tolist() == [*range(100), 500, 502]

@@ -48,7 +48,7 @@ class Detection:
     error: str | None = None
 
 
-def void_unless_finite(scores: Tensor, outputs: Mapping[str, Outputs]) -> Tensor:
+def nan_unless_finite(scores: Tensor, outputs: Mapping[str, Outputs]) -> Tensor:
     """The scores (N,), with NaN wherever any network gave NaN or infinity."""
     arrays = [array for own in outputs.values() for array in (own.logits, own.features)]
     return scores + (torch.cat(arrays, dim=1) * 0).sum(dim=1)
@@ -121,7 +121,7 @@ class Bundle:
         if batch_size is not None and batch_size < 1:
             raise PvitError(f"The batch size must be at least 1, not {batch_size}.")
         loaded = self._load(each_image(images), batch_size)
-        return (result for batch in loaded for result in self._judge(batch, rate))
+        return (result for batch in loaded for result in self._results(batch, rate))
 
     def outputs(self, images: Sequence[Prepared]) -> dict[str, Outputs]:
         """Each network's outputs for one batch of images, as `prepare` gives them."""
@@ -148,11 +148,11 @@ class Bundle:
         except UnreadableImage as error:
             return Detection(path_of(image), "error", error=str(error))
 
-    def _judge(
+    def _results(
         self, batch: list[Detection | tuple[str | None, Prepared]], rate: float
     ) -> Iterator[Detection]:
         readable = [entry[1] for entry in batch if isinstance(entry, tuple)]
-        figures = iter(self._figures(readable) if readable else ())
+        figures = iter(self._predict(readable) if readable else ())
         for entry in batch:
             if isinstance(entry, Detection):
                 yield entry
@@ -165,12 +165,12 @@ class Bundle:
                 yield Detection(entry[0], "error", error=NOT_FINITE)
 
     @torch.inference_mode()
-    def _figures(self, images: Sequence[Prepared]) -> list[tuple[int, float, float]]:
+    def _predict(self, images: Sequence[Prepared]) -> list[tuple[int, float, float]]:
         """Each image's class, score and p-value."""
         # A caller's own autocast must not lower the precision of the heads.
         with torch.autocast(self.hardware.device.type, enabled=False):
             outputs = self.outputs(images)
-        scores = void_unless_finite(self.detector.score(outputs), outputs).cpu()
+        scores = nan_unless_finite(self.detector.score(outputs), outputs).cpu()
         predicted = outputs[self.manifest.choice.classifier].logits.argmax(dim=1)
         columns = (predicted, scores, p_values(self.calibration, scores))
         return list(zip(*(column.tolist() for column in columns), strict=True))

@@ -1,15 +1,13 @@
 """The one type behind priors, PViT and ViPER."""
 
 import hashlib
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from pvit.errors import PvitError
@@ -155,18 +153,12 @@ class Network(nn.Module):
             for name, tensor in self.state_dict().items()
         }
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            save_file(state, path := folder / WEIGHTS_FILE)
-        except SafetensorError as error:  # Such as a full disk
-            raise OSError(f"Cannot write the weights. {error}") from None
+        (folder / WEIGHTS_FILE).write_bytes(save(state))
         if self.factories:
             origin["probe"] = self.probe().tolist()
-        digest = file_digest(path)
+        digest = file_digest(folder / WEIGHTS_FILE)
         manifest = NetworkManifest(fingerprint=inputs, spec=self.spec, weights=digest, **origin)
         manifest.write(folder)
-        # safetensors lets only the owner read it. Some file systems have no modes.
-        with suppress(OSError):
-            shutil.copymode(folder / manifest.FILE, path)
         if self.factories or self.spec.library != "factory":
             reloaded = self.load(folder, "", self.factories)
             if (moved := difference(reloaded.probe(), self.probe())) > PROBE_TOLERANCE:

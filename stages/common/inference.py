@@ -21,7 +21,7 @@ from stages.common.catalog import Catalog
 from stages.common.ranks import Ranks
 from stores.outputs import Chunk, Store, write_store
 from stores.parts import Parts
-from stores.shards import ShardIndex, Split
+from stores.shards import ShardIndex
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +33,6 @@ class Job:
     split: str
     chunk: int
     names: tuple[str, ...]
-
-
-def relabel(split: Split, labels: Sequence[int], classes: Sequence[str]) -> np.ndarray:
-    """A split's labels as positions in `classes`: they follow names. -1 stays -1."""
-    position = {name: index for index, name in enumerate(classes)}
-    return np.array([*(position[name] for name in split.classes), -1])[np.asarray(labels)]
 
 
 def _check_finite(name: str, values: np.ndarray, paths: Sequence[str] | np.ndarray) -> None:
@@ -146,7 +140,7 @@ class Inference:
             index = shard.index()
             yield {
                 "features": self.parts[name].read(key),
-                "labels": relabel(data, index.labels, classes),
+                "labels": data.relabel(index.labels, classes),
                 "paths": np.array(index.paths, dtype=object),
             }
 

@@ -72,7 +72,7 @@ def _pack(config: Config, name: str, source: Several) -> None:
     listing = _listing(source)
     manifest = _current(config, name, listing)
     suits_rate = manifest and (name != "train" or cutting.suits_rate(manifest, config))
-    if manifest and suits_rate and _is_sound(manifest, config, name):
+    if manifest and suits_rate and _is_intact(manifest, config, name):
         log.info(f"{name}: the shards are current.")
         return
     other = _counterpart(config, name)
@@ -121,7 +121,7 @@ def _current(config: Config, name: str, listing: str) -> SourceManifest | None:
     return manifest if stamp == fingerprint(listing, manifest.fingerprint).encode() else None
 
 
-def _is_sound(manifest: SourceManifest, config: Config, name: str) -> bool:
+def _is_intact(manifest: SourceManifest, config: Config, name: str) -> bool:
     try:
         manifest.verify(config.workspace.shards(name))
     except StaleError as error:

@@ -1,4 +1,4 @@
-"""The first half of packing: decode each image once, and set the sound ones aside on disk."""
+"""The first half of packing: decode each image once, and keep the readable ones on disk."""
 
 import hashlib
 import sqlite3
@@ -19,13 +19,13 @@ _BATCH_IMAGES = 128
 _BATCH_BYTES = 2**20
 
 
-def screened(items: Iterable[Item], workers: int | None) -> Iterator[Item]:
+def checked_items(items: Iterable[Item], workers: int | None) -> Iterator[Item]:
     """The items in their order, with `error` set on each that does not decode."""
     batches = batched(items, _BATCH_IMAGES, lambda item: len(item.data), _BATCH_BYTES)
-    return chain.from_iterable(prefetch(_screen, batches, workers))
+    return chain.from_iterable(prefetch(_check, batches, workers))
 
 
-def _screen(batch: list[Item]) -> list[Item]:
+def _check(batch: list[Item]) -> list[Item]:
     for position, item in enumerate(batch):
         try:
             if item.error is None:
@@ -71,7 +71,7 @@ class Spool:
         return self._rows("rowid")
 
     def shuffled(self) -> Iterator[Row]:
-        """In an order that only the seed and the images' bytes decide. Identical ones adjoin."""
+        """Ordered by the seed and the images' bytes alone, with identical images adjacent."""
         return self._rows("rank, rowid")
 
     def item(self, row: Row) -> Item:

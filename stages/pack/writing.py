@@ -16,7 +16,7 @@ from stages.common.groups import describe
 from stages.common.splits import pack_settings, splitter
 from stages.config import Config
 from stages.pack import cutting
-from stages.pack.intake import Row, Spool, screened, spooling
+from stages.pack.intake import Row, Spool, checked_items, spooling
 from stores.shards import GROUPS, UNREADABLE, ShardRecord, SourceManifest, SplitWriter
 from stores.sources import Item
 
@@ -36,7 +36,7 @@ def pack_items(
             spooling(scratch, config.seed) as spool,
         ):
             folder.mkdir()
-            counts, unreadable = _take_in(items, spool, folder, config, source, total)
+            counts, unreadable = _read_images(items, spool, folder, config, source, total)
             classes = sorted(name for name, count in counts.items() if name is not None and count)
             body: dict[str, Any] = {
                 "settings": pack_settings(config, source),
@@ -66,7 +66,7 @@ def pack_items(
     _report(manifest, config, source)
 
 
-def _take_in(
+def _read_images(
     items: Iterable[Item],
     spool: Spool,
     folder: Path,
@@ -79,7 +79,7 @@ def _take_in(
     counts: Counter[str | None] = Counter()
     examples: list[str] = []
     unreadable = classless = 0
-    checked = screened(items, config.runtime.workers)
+    checked = checked_items(items, config.runtime.workers)
     with (
         (folder / UNREADABLE).open("w", encoding="utf-8", newline="") as listing,
         progress(f"Reading {source}", checked, total) as bar,

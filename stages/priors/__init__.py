@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ENOUGH_TO_JUDGE = 500
+MIN_ROWS_TO_CHECK_HEAD = 500
 
 
 def run(config: Config, names: Sequence[str] | None = None) -> None:
@@ -69,10 +69,10 @@ def _compute(
     for name in fitted:
         show_whole_frame(config, name, networks[name])
     for name in outdated:
-        _state_assumptions(config, name, networks[name])
+        _log_preprocessing(config, name, networks[name])
     inference = Inference(catalog, ranks, networks)
     # A head that is kept is checked before the long work, where `val` is large enough to judge it.
-    small = config.has_train and catalog.split(known).rows < ENOUGH_TO_JUDGE
+    small = config.has_train and catalog.split(known).rows < MIN_ROWS_TO_CHECK_HEAD
     judged_on = [known, "train"] if small else [known]
     for split in judged_on:
         inference.compute(split, outdated)
@@ -108,7 +108,7 @@ def show_whole_frame(config: Config, name: str, network: "Network") -> None:
         network.set_frame(fitted_frame(config, name))
 
 
-def _state_assumptions(config: Config, name: str, network: "Network") -> None:
+def _log_preprocessing(config: Config, name: str, network: "Network") -> None:
     """A state dict or a function does not say how the model's images were prepared."""
     spec = network.spec
     if config.priors[name].weights or spec.library == "factory":

@@ -1,4 +1,4 @@
-"""Decide whether a prior's own head serves the user's classes, and check that it works."""
+"""Decide whether a prior's own head serves the user's classes, and check its accuracy."""
 
 import json
 import logging

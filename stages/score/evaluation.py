@@ -1,4 +1,4 @@
-"""From each image's scores to the rows of the results table."""
+"""Compute the rows of the results table from each image's scores."""
 
 from collections.abc import Iterator, Mapping
 

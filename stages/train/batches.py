@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pvit.hardware import send
 from pvit.networks.batches import stack
-from pvit.prefetch import prefetch
+from pvit.prefetch import batched, prefetch
 from pvit.preprocessing import Preprocessing, prepare
 from stages.common.ranks import Ranks
 from stores.outputs import Store
@@ -63,13 +63,13 @@ class Batches:
         The batches do not depend on the number of ranks, and every rank gets as many.
         """
         rows = self.shuffled_rows(seed, epoch)
-        whole = (list(islice(rows, size)) for _ in range(self.split.rows // size))
-        return self._decode(batch[ranks.rank :: ranks.size] for batch in islice(whole, skip, None))
+        whole = islice(batched(rows, size), skip, self.split.rows // size)
+        return self._decode(batch[ranks.rank :: ranks.size] for batch in whole)
 
     def first(self, count: int, size: int) -> Iterator[Batch]:
         """The first `count` rows, in their stored order."""
         rows = islice((row for chunk in self.store.chunks for row in self._join(chunk)), count)
-        return self._decode(iter(lambda: list(islice(rows, size)), []))
+        return self._decode(batched(rows, size))
 
     def _decode(self, batches: Iterable[Sequence[Row]]) -> Iterator[Batch]:
         for batch in prefetch(self._load, batches, self.workers):

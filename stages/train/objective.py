@@ -53,7 +53,7 @@ class Objective(nn.Module):
             yield Piece(own, keep[start::count], order, len(range(start, shuffled, count)), weights)
 
     def forward(self, piece: Piece) -> Tensor:
-        """Its part of the loss, and of the share of intact rows that are classified rightly."""
+        """Its part of the loss, and of the share of intact rows that are classified correctly."""
         network, body = self.network, self.body
         (images, labels, prior_logits), keep, order, shuffled, (intact, viper) = piece
         pixels = network.normalise(images)

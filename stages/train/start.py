@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from pvit.errors import PvitError
+from pvit.fitting.heads import Sample, fit_head
 from pvit.hardware import Hardware
 from pvit.networks.architectures import build
 from pvit.networks.network import Network
@@ -99,7 +100,6 @@ def _fit_on_sample(
     trunk: Network, batches: Callable[[str, Network], Batches], size: int, classes: int
 ) -> Head:
     """A random head would spoil pretrained features before it had learnt anything."""
-    from pvit.fitting.heads import Sample, fit_head
 
     def sample(split: str, count: int) -> Sample:
         parts = [
