@@ -112,8 +112,8 @@ def odd(new_workspace, images, tmp_path_factory):
 def test_the_page_has_every_section_and_leads_with_the_stored_results(reported):
     found, scores = sections(reported), load(reported).scores
     assert list(found) == [
-        *("summary", "networks", "table", "distributions", "roc", "guidances", "training"),
-        *("attention", "taken-for-known", "taken-for-unknown"),
+        *("summary", "false-alarms", "groups", "networks", "table", "distributions", "roc"),
+        *("guidances", "training", "attention", "taken-for-known", "taken-for-unknown"),
     ]
     rows = read_csv(reported.workspace.results / "metrics.csv")
     means = {row["detector"] + row["network"]: row for row in rows if row["ood_set"] == "mean"}
@@ -200,10 +200,8 @@ def test_a_current_report_is_kept_and_a_damaged_one_comes_back_the_same(reported
     assert all(read(copied, name) == read(reported, name) for name in FILES)
 
 
-@pytest.mark.parametrize("changed", ["report.html.jinja", "report.css", "charts.py"])
-def test_a_change_to_its_own_code_makes_the_report_stale(copied, changed, monkeypatch):
-    digest = report.file_digest
-    monkeypatch.setattr(report, "file_digest", lambda path: path.name == changed or digest(path))
+def test_a_new_release_makes_the_report_stale(copied, monkeypatch):
+    monkeypatch.setattr(report, "version", lambda _: "99.0")
     monkeypatch.setattr("stages.report.page.render", lambda results: "anew")
     assert report.run(copied).read_text().startswith("anew")
 
@@ -220,7 +218,14 @@ def test_with_no_ood_sets_and_no_training(copied):
     config = params.load(copied.workspace.root, [*changes, "score.detectors=[msp]"])
     score.run(config)
     report.run(config)
-    assert list(sections(config)) == ["summary", "networks", "distributions", "taken-for-unknown"]
+    assert list(sections(config)) == [
+        "summary",
+        "false-alarms",
+        "groups",
+        "networks",
+        "distributions",
+        "taken-for-unknown",
+    ]
     text = words(read(config))
     assert "No OOD set is listed" in text and "No network was trained." in text
     assert "set in bundle.detector" in text and "chosen with no OOD data" not in text

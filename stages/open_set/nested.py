@@ -1,7 +1,6 @@
 """A workspace inside the user's, which holds only one set of known classes."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 from pvit.files import fingerprint
 from stages.common.catalog import Catalog, prior_model
@@ -15,7 +14,9 @@ TRAINING_SPLITS = ("train", "val", "calibration")
 
 
 def items_of(catalog: Catalog, splits: Sequence[str]) -> Iterator[Item]:
-    return chain.from_iterable(split.items() for split in catalog.splits(splits).values())
+    """The splits are opened only when their images are read."""
+    for split in catalog.splits(splits).values():
+        yield from split.items()
 
 
 def nested_config(config: Config, known: Sequence[str], unknown_sets: Sequence[str]) -> Config:
