@@ -69,6 +69,7 @@ stages:
       - score
       - seed
       - data.near
+      - data.find_copies
       - data.new_to_priors
       - bundle.detector
       - bundle.false_alarm_rate

@@ -48,8 +48,8 @@ class RareClasses(BaseModel):
         more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
         return (
             f"Too few training images to be sure of the rate: {', '.join(names[:20])}{more}. "
-            "Images near the mean of such a class count as known, so fewer unknown images are "
-            "caught. Add images to it."
+            "With 3 or more, images near the class's mean count as known, so fewer unknown images "
+            "are caught. With fewer, its new images will often be flagged. Add images to it."
         )
 
 

@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from pvit.files import file_digest, fingerprint
+from pvit.files import content_digest, file_digest, fingerprint
 from pvit.images import FORMATS, image_format
 from pvit.manifest import Manifest, StaleError
 from stores.sources.base import Item
@@ -25,10 +25,6 @@ from stores.sources.base import Item
 REMEDY = "Run `pipeline pack`."
 UNREADABLE = "unreadable.jsonl"
 GROUPS = "groups.jsonl"
-
-
-def content_digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from conftest import run_stages
+from conftest import changed, run_stages
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from sklearn.datasets import load_digits
 
@@ -86,7 +86,8 @@ def test_a_changed_copy_joins_its_original_and_nothing_else(change):
     assert np.mean(groups[:40] == groups[40:]) >= 0.95
 
 
-def test_a_long_pan_with_pauses_is_one_group():
+@pytest.mark.parametrize("others", [0, 4, 40])
+def test_a_long_pan_with_pauses_is_one_group_even_if_it_fills_its_class(others):
     wide = np.hstack([np.asarray(scene(seed, (128, 128))) for seed in (100, 101)])
     random = np.random.default_rng(0)
     frames = [
@@ -94,9 +95,9 @@ def test_a_long_pan_with_pauses_is_one_group():
         for left in range(0, 128, 16)
         for _ in range(6)
     ]
-    groups = groups_of([*frames, *(scene(seed, SIZE) for seed in range(40))])
+    groups = groups_of([*frames, *(scene(seed, SIZE) for seed in range(others))])
     assert len(set(groups[:48])) == 1
-    assert len(set(groups)) == 41
+    assert len(set(groups)) == 1 + others
 
 
 @pytest.mark.parametrize(("side", "least_share"), [(8, 1), (64, 0.97)])
@@ -117,6 +118,14 @@ def test_parts_under_a_fixed_camera_stay_apart_and_their_copies_do_not(caplog):
     assert len(set(groups[:60])) == 60
     assert (groups[60:] == groups[:10]).all()
     assert "fixed camera" in caplog.text
+
+
+def test_two_fixed_cameras_that_see_several_classes():
+    parts = []
+    for seed in range(60):
+        parts.append(image := scene(1000 + seed % 2, (128, 128)))
+        image.paste(scene(seed, (40, 40)), (44, 44))
+    assert len(set(find_copies(parts, [seed % 3 for seed in range(60)])[0])) == 60
 
 
 def test_frames_stay_in_one_split_and_count_once(new_workspace, tmp_path, cli):
@@ -143,7 +152,7 @@ def test_frames_stay_in_one_split_and_count_once(new_workspace, tmp_path, cli):
 
 def test_the_search_can_be_turned_off(tmp_path):
     write_scenes(tmp_path / "train", range(6), frames=6)
-    with pytest.raises(PvitError, match=r"36 images count as 6\. .*find_copies"):
+    with pytest.raises(PvitError, match=r"find_copies.* 36 images count as 6\."):
         pack.run(configure(tmp_path))
     assert len(paths_by_split(configure(tmp_path, find_copies=False))["calibration"]) == 9
 
@@ -189,3 +198,13 @@ def test_near_copies_of_training_images_in_test_are_counted_and_left_out(tmp_pat
     assert "8 of the 28 test images have a copy" in caplog.text
     counted, _ = compare_test(config)
     assert sorted(int(seed_of(test[row])) for row in counted) == list(range(40, 50))
+
+
+def test_other_groups_in_test_alone_outdate_the_bundle(new_workspace, tmp_path):
+    write_scenes(tmp_path / "train", range(80))
+    write_scenes(tmp_path / "test", range(80, 90), frames=3)
+    folders = {name: str(tmp_path / name) for name in ("train", "test")}
+    run_stages(config := new_workspace(tmp_path / "work", "train.epochs=0", ood=[], **folders))
+    assert bundle.run(config).test.images == 10
+    run_stages(config := changed(config, "data.find_copies=false"))
+    assert bundle.run(config).test.images == 30

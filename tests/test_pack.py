@@ -233,7 +233,7 @@ def test_copies_share_a_split_and_every_class_is_in_train(root, caplog):
     [
         ({"id": {"train": "test"}}, "only the class '狗 .x', and at least 2"),
         ({"id": {"train": "train/cat"}}, "no classes"),
-        ({"rate": 0.02}, "0.02 with 2 classes needs at least 53 different ones, and there are 40"),
+        ({"rate": 0.02}, "rate of 0.02: add at least 13 different ones"),
         ({"val_share": 0.8}, "must be below 1"),
         ({"ood": {"far": "typo"}}, "Cannot read typo"),
     ],
@@ -248,7 +248,7 @@ def test_the_shares_adapt_to_few_images_and_to_the_rate(root):
     def sizes(**changes):
         return {name: split.rows for name, split in packed(configure(root, **changes)).items()}
 
-    assert sizes(rate=0.05) == {"train": 13, "val": 4, "calibration": 19, "test": 4}
+    assert sizes(rate=0.05) == {"train": 15, "val": 3, "calibration": 19, "test": 3}
     assert sizes(rate=0.25)["calibration"] == 4
     assert sizes(rate=1 / 37) == {"train": 2, "val": 1, "calibration": 36, "test": 1}
     assert sizes(val_share=0.01)["val"] == 1

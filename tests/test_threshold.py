@@ -117,3 +117,12 @@ def test_a_rare_class_of_unrelated_images_cannot_let_everything_in():
     features, labels = random.normal(size=(304, 32)), np.repeat([0, 1], [4, 300])
     floor = fit_floor(features, labels, np.array([0]), level=0, spread=1)
     assert (floor(torch.randn(4000, 32)) > 0).float().mean() < 0.6
+
+
+def test_a_new_order_of_the_priors_leaves_the_choice_current(new_workspace, tiny_prior, tmp_path):
+    priors = [tiny_prior, tiny_prior.replace("tiny=", "other=")]
+    config = new_workspace(tmp_path, "train.epochs=0", "score.detectors=[]", priors=priors, ood=[])
+    run_stages(config)
+    config = changed(config, "bundle.false_alarm_rate=0.1")
+    reordered = config.model_copy(update={"priors": dict(reversed(config.priors.items()))})
+    assert bundle.run(reordered).false_alarm_rate == 0.1

@@ -5,7 +5,6 @@ into groups. No network is used, so the groups are the same for every prior.
 """
 
 import logging
-import math
 import tempfile
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -16,7 +15,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from pvit.copies.alignment import distance
+from pvit.copies.alignment import Match, compare
 from pvit.copies.candidates import KeypointIndex
 from pvit.copies.sketches import SIDE, Sketches, sketch
 from pvit.images import decode
@@ -26,9 +25,9 @@ from pvit.progress import progress
 log = logging.getLogger(__name__)
 
 MAX_ROUNDS = 6
-BLANK_DISTANCE = 0.5
-# A group that holds this much of a class is what the class looks like, as under a fixed camera.
-FIXED_VIEW_SHARE, FIXED_VIEW_IMAGES = 0.75, 16
+# A large group is taken for the view of a fixed camera if it holds nearly all of one class, or a
+# good part of several.
+FIXED_VIEW_IMAGES, FIXED_VIEW_SHARE, SHARED_VIEW_SHARE = 16, 0.9, 0.2
 
 
 def find_copies(
@@ -52,12 +51,12 @@ def find_copies(
             for name in ("digest", "blank")
         )
         _, distinct, same_pixels = np.unique(digests, return_index=True, return_inverse=True)
-        pairs, distances = _confirmed_pairs(sketches, same_pixels, workers)
+        pairs, matches = _confirmed_pairs(sketches, same_pixels, workers)
     blanks = np.flatnonzero(blank)
     pairs = np.concatenate([pairs, np.stack([blanks[:-1], blanks[1:]], axis=1)])
-    distances = np.append(distances, np.full(len(blanks[1:]), BLANK_DISTANCE))
+    matches = np.append(matches, np.full(len(blanks[1:]), Match.MOSTLY))
     classes = np.unique([str(labels[row]) for row in distinct], return_inverse=True)[1]
-    groups = _without_fixed_views(same_pixels[pairs], distances, classes)[same_pixels]
+    groups = _without_fixed_views(same_pixels[pairs], matches, classes)[same_pixels]
     # Where a whole class is of plain colours, those are no placeholders and form no group.
     return groups, blank & (len(set(groups[blank])) == 1)
 
@@ -81,55 +80,47 @@ def _components(count: int, pairs: np.ndarray) -> np.ndarray:
 def _confirmed_pairs(
     sketches: Sketches, same_pixels: np.ndarray, workers: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of rows (P, 2) that show one scene, and their distances.
+    """Pairs of rows (P, 2) that show one scene, and how well each matches.
 
     A frame's nearest keypoints lie in the frames next to it. So the groups that grew search again,
     outside themselves, until a whole video is one group.
     """
 
-    def measure(some: np.ndarray) -> list[float]:
-        return [distance(sketches[first], sketches[second]) for first, second in some]
+    def measure(some: np.ndarray) -> list[Match]:
+        return [compare(sketches[first], sketches[second]) for first, second in some]
 
     index, groups, asking = KeypointIndex(sketches), same_pixels, np.ones(len(sketches), bool)
-    pairs, distances = np.empty((0, 2), int), np.empty(0)
+    pairs, matches = np.empty((0, 2), int), np.empty(0, int)
     for number in range(MAX_ROUNDS):
         proposed = index.pairs(groups, asking, seed=number)
         parts = prefetch(measure, np.split(proposed, range(64, len(proposed), 64)), workers)
         shown = progress("Comparing", chain.from_iterable(parts), len(proposed), "pairs")
-        measured = np.fromiter(shown, float)
-        if not len(new := proposed[measured < 1]):
+        found = np.fromiter(shown, int)
+        if not len(new := proposed[found > Match.NONE]):
             break
-        pairs, distances = (
-            np.concatenate([pairs, new]),
-            np.append(distances, measured[measured < 1]),
-        )
+        pairs, matches = np.concatenate([pairs, new]), np.append(matches, found[found > Match.NONE])
         groups = _components(len(sketches), same_pixels[pairs])[same_pixels]
         asking = np.isin(groups, groups[new])
-    return pairs, distances
+    return pairs, matches
 
 
-def _without_fixed_views(
-    pairs: np.ndarray, distances: np.ndarray, classes: np.ndarray
-) -> np.ndarray:
-    """Groups from the pairs. In a fixed view, a copy must be far closer than a look-alike."""
-    class_sizes = np.bincount(classes)
+def _without_fixed_views(pairs: np.ndarray, matches: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Groups from the pairs. Under a fixed camera, only images that match everywhere are joined.
 
-    def in_fixed_view(limits: np.ndarray) -> np.ndarray:
-        groups = _components(len(classes), pairs[distances < limits])
-        (group, label), sizes = np.unique([groups, classes], axis=1, return_counts=True)
-        fills_class = (sizes >= FIXED_VIEW_IMAGES) & (sizes > FIXED_VIEW_SHARE * class_sizes[label])
-        return np.isin(groups, group[fills_class])
-
-    limits = np.ones(len(pairs))
-    at_first = fixed = in_fixed_view(limits)
-    while fixed.any():
-        lowered = fixed[pairs[:, 0]]
-        limits[lowered] = np.where(limits[lowered] > 1e-4, 0.8 * limits[lowered], -math.inf)
-        fixed = in_fixed_view(limits)
-    if at_first.any():
+    Different objects before one background differ somewhere. Neighbouring frames do not, so a
+    video that fills its class still stays whole.
+    """
+    groups = _components(len(classes), pairs)
+    (group, label), sizes = np.unique([groups, classes], axis=1, return_counts=True)
+    shares = sizes / np.bincount(classes)[label]
+    in_classes = np.bincount(group[shares > SHARED_VIEW_SHARE], minlength=len(classes))
+    is_view = (shares > FIXED_VIEW_SHARE) | (in_classes[group] > 1)
+    in_view = np.isin(groups, group[is_view & (np.bincount(groups)[group] >= FIXED_VIEW_IMAGES)])
+    kept = (matches == Match.EVERYWHERE) | ~in_view[pairs[:, 0]]
+    apart = _components(len(classes), pairs[kept])
+    if apart.max() > groups.max():
         log.info(
-            f"{at_first.sum():,} images share one view, as from a fixed camera, so only the "
-            "closest copies among them are grouped."
+            f"{in_view.sum():,} images share a view, as from a fixed camera. Those that differ "
+            "anywhere count as different images."
         )
-    limits[at_first[pairs[:, 0]]] /= 2
-    return _components(len(classes), pairs[distances < limits])
+    return apart

@@ -1,6 +1,6 @@
 """Lay one thumbnail over another, and measure how much of their fine detail differs."""
 
-import math
+from enum import IntEnum
 
 import cv2
 import numpy as np
@@ -12,30 +12,44 @@ MIN_OVERLAP = 0.4
 MAX_ZOOM = 2.0
 MAX_TOLERANCE = 0.5
 TOLERANCE_PER_MATCH = 0.08
+MAX_LOCAL_DIFFERENCE = 0.1
 
 _REFINE = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 8, 1e-3)
 
 
-def distance(first: np.void, second: np.void) -> float:
-    """How much two sketches differ once they are aligned. Below 1, they show the same scene.
+class Match(IntEnum):
+    NONE = 0
+    MOSTLY = 1
+    """The scene is the same, and some part of it differs."""
+    EVERYWHERE = 2
 
-    It is `(1 − correlation of their detail) / tolerance`. Simple shapes, such as two handwritten
-    digits, align well by chance, so the tolerance shrinks with fewer matches and less detail.
+
+def compare(first: np.void, second: np.void) -> Match:
+    """Align two sketches. They show one scene if `1 − correlation of their detail` is small.
+
+    Simple shapes, such as two handwritten digits, align well by chance. So the tolerance shrinks
+    with fewer matching keypoints and with less detail.
     """
     trials = [(*_match(first, second, flip), flip) for flip in (False, True)]
     matches, transform, flip = max(trials, key=lambda trial: trial[0])
     if matches < MIN_MATCHES:
-        return math.inf
+        return Match.NONE
     fixed, moving = _detail(first["grey"]), _detail(second["grey"][:, :: -1 if flip else 1])
-    if _correlation(fixed, moving, transform) < 0.2:
-        return math.inf
+    if _correlation(fixed, *_moved(moving, transform)) < 0.2:
+        return Match.NONE
     try:
         transform = cv2.findTransformECC(fixed, moving, transform, cv2.MOTION_AFFINE, _REFINE)[1]
     except cv2.error:  # It did not converge.
-        return math.inf
+        return Match.NONE
+    moved, shared = _moved(moving, transform)
     detail = float(np.square(fixed).mean() * np.square(moving).mean())
     tolerance = min(MAX_TOLERANCE, TOLERANCE_PER_MATCH * matches * detail)
-    return (1 - _correlation(fixed, moving, transform)) / tolerance
+    if 1 - _correlation(fixed, moved, shared) >= tolerance:
+        return Match.NONE
+    # The detail near an image's edge depends on what was cut off.
+    inner = cv2.erode(shared.astype("u1"), np.ones((9, 9)), borderValue=0)
+    local = cv2.GaussianBlur(np.square(fixed - moved) * inner, (0, 0), 3)
+    return Match.EVERYWHERE if local.max() < MAX_LOCAL_DIFFERENCE else Match.MOSTLY
 
 
 def _match(first: np.void, second: np.void, flip: bool) -> tuple[int, np.ndarray]:
@@ -66,13 +80,18 @@ def _detail(grey: np.ndarray) -> np.ndarray:
     return fine / np.sqrt(cv2.GaussianBlur(fine * fine, (0, 0), 3) + 4)
 
 
-def _correlation(fixed: np.ndarray, moving: np.ndarray, transform: np.ndarray) -> float:
+def _moved(layer: np.ndarray, transform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The layer over the other image, and the mask of where the two overlap."""
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     moved, inside = (
-        cv2.warpAffine(layer, transform, (SIDE, SIDE), flags=flags)
-        for layer in (moving, np.ones_like(moving))
+        cv2.warpAffine(each, transform, (SIDE, SIDE), flags=flags)
+        for each in (layer, np.ones_like(layer))
     )
-    if (shared := inside > 0.99).mean() < MIN_OVERLAP:
+    return moved, inside > 0.99
+
+
+def _correlation(fixed: np.ndarray, moved: np.ndarray, shared: np.ndarray) -> float:
+    if shared.mean() < MIN_OVERLAP:
         return 0.0
     ours, theirs = fixed[shared], moved[shared]
     return float(ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs) + 1e-9))

@@ -1,5 +1,8 @@
 """From labelled images to their groups and splits."""
 
+import hashlib
+import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -9,6 +12,8 @@ import numpy as np
 
 from pvit.errors import PvitError
 from pvit.fitting.splits import Splitter
+
+log = logging.getLogger(__name__)
 
 
 class Known(NamedTuple):
@@ -27,6 +32,11 @@ class Cut(NamedTuple):
     """Each group's split."""
     repeats: np.ndarray
     """Whether each image has the bytes and the class of an earlier one, and so is not used."""
+
+
+def shuffle_key(seed: int, digest: str) -> bytes:
+    """Sorting by this shuffles images in a way that depends only on the seed and their bytes."""
+    return hashlib.sha256(f"{seed}:{digest}".encode()).digest()[:16]
 
 
 def group_images(
@@ -68,9 +78,19 @@ def cut(known: Sequence[Known], groups: np.ndarray, blank: np.ndarray, splitter:
     except PvitError as error:
         if len(place) == len(known):
             raise
+        advice = (
+            "Images with one name in the `group` column count once"
+            if any(each.group for each in known)
+            else "Unless you turn `find_copies` off, copies and frames of one scene count once"
+        )
         raise PvitError(
-            f"{error}\nCopies, frames of one scene and a list's groups count once, so these "
-            f"{len(known):,} images count as {len(place):,}. If they only look alike, turn "
-            "`find_copies` off."
+            f"{error}\n{advice}, so these {len(known):,} images count as {len(place):,}."
         ) from None
+    sizes = Counter(splits.values())
+    if sizes["train"] < sizes["calibration"] and 3 * sizes["train"] < len(splits):
+        log.warning(
+            f"The threshold takes {sizes['calibration']:,} of {len(splits):,} different images, "
+            f"which leaves {sizes['train']:,} to learn from. The rate will hold, but few unknown "
+            "images will be caught. Add images, or raise the false-alarm rate."
+        )
     return Cut(groups, splits, repeats)

@@ -15,6 +15,8 @@ from pvit.files import fingerprint
 USUAL_SHARE = 0.1
 # With fewer, one bundle's true false-alarm rate is too often twice the chosen one.
 STEADY_CALIBRATION = 45
+# A class with no more groups than this is the last to give one up.
+TINY_CLASS = 3
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,14 @@ class Splitter:
         """Each held-out split's share, moved as far as the rate needs. Each class keeps a group."""
         shares = self._exact_shares()
         least = dict.fromkeys(shares, 1) | {"calibration": needed(self.false_alarm_rate)}
-        if groups < (total := classes + sum(least.values())):
+        if (lacking := classes + sum(least.values()) - groups) > 0:
             raise PvitError(
-                f"Too few training images: a false-alarm rate of {self.false_alarm_rate:g} with "
-                f"{classes:,} classes needs at least {total:,} different ones, and there are "
-                f"{groups:,}. Add images, or raise the false-alarm rate."
+                f"Too few training images for a false-alarm rate of {self.false_alarm_rate:g}: "
+                f"add at least {lacking:,} different ones, or raise the rate."
             )
-        sizes = {name: max(_rounded(share * groups), least[name]) for name, share in shares.items()}
+        # What `calibration` needs beyond its share comes out of all the other splits.
+        rest = groups - max(0, least["calibration"] - _rounded(shares["calibration"] * groups))
+        sizes = {name: max(_rounded(share * rest), least[name]) for name, share in shares.items()}
         if self.shares["calibration"] is None:
             sizes["calibration"] = max(sizes["calibration"], min(STEADY_CALIBRATION, groups // 4))
         for name in reversed(sizes):
@@ -68,7 +71,8 @@ class Splitter:
                 quotas[name][split] = min(int(share * count), room(name))
         for split, share in shares.items():
             order = {
-                n: (-(share * counts[n] % 1), fingerprint(self.seed, split, n)) for n in counts
+                n: (count <= TINY_CLASS, -(share * count % 1), fingerprint(self.seed, split, n))
+                for n, count in counts.items()
             }
             while lacking := sizes[split] - sum(quota[split] for quota in quotas.values()):
                 for name in sorted(filter(room, counts), key=order.__getitem__)[:lacking]:

@@ -18,9 +18,12 @@ class TestRows(NamedTuple):
     """The rows that share a group with a training image."""
 
 
+def training_manifest(config: Config) -> SourceManifest:
+    return SourceManifest.read(config.workspace.shards("train"), REMEDY)
+
+
 def training_groups(config: Config) -> list[Group]:
-    folder = config.workspace.shards("train")
-    return SourceManifest.read(folder, REMEDY).groups(folder)
+    return training_manifest(config).groups(config.workspace.shards("train"))
 
 
 def counted_rows(config: Config, split: Split) -> np.ndarray:

@@ -6,6 +6,7 @@ from pvit.files import fingerprint
 from pvit.fitting.threshold import KNOWN_SPLITS, Calibrated, calibrate
 from pvit.versioning import stable_dump
 from stages.common.catalog import Catalog
+from stages.common.groups import training_manifest
 from stages.common.rows import open_rows
 from stages.config import Config
 from stores.scores import AUTO, REMEDY, Scores
@@ -24,7 +25,10 @@ def choice_inputs(catalog: Catalog) -> str:
     config = catalog.config
     networks = [(name, catalog.manifest(name).identity) for name in sorted(config.networks)]
     settings = (config.bundle.detector, config.score.bank_size, config.seed, config.guide)
-    return fingerprint(networks, _stores(catalog, ("train", "val")), settings, SCORING_VERSION)
+    # Other groups can leave every image in its split, and still change which of them count.
+    groups = config.has_train and (training_manifest(config).groups_digest, config.data.find_copies)
+    stores = _stores(catalog, ("train", "val"))
+    return fingerprint(networks, stores, groups, settings, SCORING_VERSION)
 
 
 def score_inputs(catalog: Catalog) -> str:

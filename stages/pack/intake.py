@@ -1,6 +1,5 @@
 """The first half of packing: decode each image once, and keep the readable ones on disk."""
 
-import hashlib
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,9 +9,10 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from pvit.errors import PvitError
+from pvit.files import content_digest
+from pvit.fitting.cut import shuffle_key
 from pvit.images import UnreadableImage, decode
 from pvit.prefetch import batched, prefetch
-from stores.shards import content_digest
 from stores.sources import Item
 
 _BATCH_IMAGES = 128
@@ -61,7 +61,7 @@ class Spool:
 
     def add(self, item: Item) -> None:
         digest = content_digest(item.data)
-        rank = hashlib.sha256(f"{self._seed}:{digest}".encode()).digest()[:16]
+        rank = shuffle_key(self._seed, digest)
         place = (self._images.tell(), len(item.data))
         row = (item.path, item.label, item.group, digest, *place, rank)
         self._table.execute("INSERT INTO images VALUES (?, ?, ?, ?, ?, ?, ?)", row)
