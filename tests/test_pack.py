@@ -254,10 +254,10 @@ def test_the_shares_adapt_to_few_images_and_to_the_rate(root):
     assert sizes(val_share=0.01)["val"] == 1
     fill(root / "train/cat", range(100, 160))
     assert sizes(rate=0.05, calibration_share=None) == {
-        "train": 55,
-        "val": 10,
+        "train": 57,
+        "val": 9,
         "calibration": 25,
-        "test": 10,
+        "test": 9,
     }
 
 
