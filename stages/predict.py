@@ -18,13 +18,13 @@ def run(config: Config) -> None:
 
 def predict(catalog: Catalog, ranks: Ranks) -> None:
     config, workspace = catalog.config, catalog.workspace
-    if wanted := ranks.on_first(lambda: stale_stores(catalog, config.trained)):
+    if wanted := ranks.on_first(lambda: stale_stores(catalog, catalog.trained)):
         from stages.common.inference import Inference
 
-        networks = {name: catalog.network(name) for name in config.trained}
+        networks = {name: catalog.network(name) for name in catalog.trained}
         Inference(catalog, ranks, networks, config.guide).fill(wanted)
-    elif config.trained:
+    elif catalog.trained:
         log.info("The trained networks' stores are current.")
     if ranks.rank == 0:
-        remove_unlisted(catalog, workspace.predictions, config.trained)
+        remove_unlisted(catalog, workspace.predictions, catalog.trained)
         remove(workspace.parts / "trained")

@@ -74,6 +74,16 @@ class Catalog:
     def split(self, name: str) -> Split:
         return self.splits([name])[name]
 
+    @property
+    def trained(self) -> list[str]:
+        """The networks that `train` makes. With one class there is nothing to learn."""
+        names = self.config.trained
+        return names if names and len(self.split("train").classes) > 1 else []
+
+    @property
+    def networks(self) -> list[str]:
+        return [*self.config.priors, *self.trained]
+
     def network_folder(self, name: str) -> Path:
         if name in self.config.priors:
             return self.workspace.priors / name / "network"

@@ -91,7 +91,7 @@ class Gallery:
     def _matching(self, root: Path, folder: Path) -> Catalog:
         catalog, manifest = Catalog(params.load(root)), self.bundle.manifest
         name, config = manifest.choice.classifier, catalog.config
-        listed = config.has_train and name in config.networks
+        listed = config.has_train and name in catalog.networks
         if not listed or catalog.manifest(name).identity != manifest.network(folder, name).identity:
             raise PvitError(f"The workspace {root} does not hold this bundle's network {name}.")
         catalog.store(name, "train")

@@ -52,7 +52,7 @@ def roc_curves(results: Results) -> list[Panel]:
     """For each OOD set: `auto`, the winner, and the best of the guidances and of each side."""
     if not results.ranking:
         return []
-    sides = [results.best(name) for name in (results.config.guide, *results.config.trained)]
+    sides = [results.best(name) for name in (results.config.guide, *results.catalog.trained)]
     rows = _distinct([results.auto, results.ranking[0], results.best("pvit", GUIDED), *sides])
     drawn = list(zip(rows, STROKES, strict=False))
     panels = []

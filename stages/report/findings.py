@@ -43,7 +43,7 @@ def findings(results: Results) -> Iterator[Finding]:
     guided, baseline = results.best("pvit", GUIDED), results.best(results.config.guide)
     if guided and baseline:
         yield _contest("PViT's guided energy", guided, baseline)
-    for network in results.config.trained:
+    for network in results.catalog.trained:
         if baseline and (own := results.best(network)) and own != guided:
             yield _contest(f"The best detector on `{network}`", own, baseline)
 

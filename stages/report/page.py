@@ -7,11 +7,11 @@ from stages.report.results import Results
 
 def render(results: Results) -> str:
     config, scores, catalog = results.config, results.scores, results.catalog
-    watched = "pvit" if "pvit" in config.trained else next(iter(config.trained), None)
+    watched = "pvit" if "pvit" in catalog.trained else next(iter(catalog.trained), None)
     return page_template("report", "report.html.jinja").render(
         config=config,
         scores=scores,
-        specs={name: catalog.manifest(name).spec for name in config.networks},
+        specs={name: catalog.manifest(name).spec for name in catalog.networks},
         known=catalog.split("test").rows,
         unknown={name: catalog.split(f"ood-{name}").rows for name in scores.ood_sets},
         auto=results.auto,
@@ -25,6 +25,7 @@ def render(results: Results) -> str:
         guidances=figures.guidances(results),
         training=figures.training(results),
         alarms=false_alarms.section(results) if config.has_train else None,
+        trained=catalog.trained,
         watched=watched,
         maps=attention.attention_maps(results, watched) if watched else [],
         gradient=attention.GRADIENT,

@@ -33,7 +33,7 @@ class Results:
 
     @property
     def curves(self) -> dict[str, Curves]:
-        return {name: self.catalog.manifest(name).curves for name in self.config.trained}
+        return {name: self.catalog.manifest(name).curves for name in self.catalog.trained}
 
     @cached_property
     def ranking(self) -> list[Row]:

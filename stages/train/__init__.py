@@ -30,12 +30,12 @@ def run(config: Config, then_predict: bool = True) -> None:
     """Train what is not current, and with `then_predict` fill the networks' stores too."""
     catalog = Catalog(config)
     with join_ranks() as ranks:
-        if not config.trained:
+        if not catalog.trained:
             log.info("There is nothing to train.")
         else:
             for split in ("train", "val"):
                 ranks.on_first(catalog.store(config.guide, split).verify)
-        for name in config.trained:
+        for name in catalog.trained:
             if ranks.on_first(partial(catalog.has_network, name)):
                 log.info("%s is current.", name)
             else:
@@ -70,7 +70,7 @@ def _save(catalog: Catalog, name: str, network: "Network", curves: Curves) -> No
 
 def _finish(catalog: Catalog) -> None:
     """Write the curves for `dvc plots`, and drop networks that are no longer listed."""
-    names, workspace = catalog.config.trained, catalog.workspace
+    names, workspace = catalog.trained, catalog.workspace
     for kind, columns in CURVE_COLUMNS.items():
         rows = [
             {"network": name, **point}
