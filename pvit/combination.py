@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pvit.detectors import Detector, create, score_all
 from pvit.detectors.numerics import unit
+from pvit.networks.factories import Factories
 from pvit.outputs import Outputs
 from pvit.terms import Choice, Term
 
@@ -77,7 +78,9 @@ class Combination(nn.Module):
         return {f"{part}/{key}": t.cpu() for part in parts for key, t in parts[part].items()}
 
     @classmethod
-    def from_state(cls, choice: Choice, state: Mapping[str, Tensor]) -> Self:
+    def from_state(
+        cls, choice: Choice, state: Mapping[str, Tensor], factories: Factories | None = None
+    ) -> Self:
         def own(prefix: str) -> dict[str, Tensor]:
             return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 

@@ -1,9 +1,11 @@
 """The description of a chosen detector: which scores are summed, and why. It needs no torch."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from pvit.detector_names import OWN, DetectorName, parse_sum
 from pvit.manifest import Manifest
 
 
@@ -21,6 +23,10 @@ class Term(BaseModel):
     def __str__(self) -> str:
         return f"{'' if self.weight == 1 else f'{self.weight:g} × '}{self.network}/{self.detector}"
 
+    def without_path(self) -> Self:
+        name = DetectorName.parse(self.detector).relocated(lambda _: OWN)
+        return self.model_copy(update={"detector": str(name)})
+
     def standardised(self, known: Any) -> Self:
         """With the mean and deviation of these scores of known images."""
         deviation = float(known.std()) if len(known) > 1 else 0.0
@@ -29,6 +35,11 @@ class Term(BaseModel):
     def scale(self, scores: Any) -> Any:
         """This term's part of the sum, for an array or tensor of its detector's scores."""
         return (scores - self.mean) * (self.weight / self.deviation)
+
+
+def named_terms(text: str, networks: Sequence[str]) -> list[Term]:
+    """The terms of NETWORK/DETECTOR, or of several of those joined by +."""
+    return [Term(network=net, detector=str(name)) for net, name in parse_sum(text, networks)]
 
 
 class RareClasses(BaseModel):
@@ -61,6 +72,10 @@ class Choice(Manifest):
     """The network whose prediction is an image's class."""
     reason: str
     rare: RareClasses | None = None
+
+    def without_paths(self) -> Self:
+        """As a bundle stores it: FILE.py:CLASS becomes own:CLASS."""
+        return self.model_copy(update={"terms": [term.without_path() for term in self.terms]})
 
     @property
     def formula(self) -> str:

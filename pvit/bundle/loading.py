@@ -25,8 +25,8 @@ def load(
 ) -> Bundle:
     """Load the folder that `pipeline bundle` wrote, offline, after checking every file.
 
-    `precision` is `auto`, `float32` or `bfloat16`. A prior of the user's own is built only by the
-    function that `factories` holds under its name.
+    `precision` is `auto`, `float32` or `bfloat16`. A prior or a detector of the user's own is
+    built only by the function or class that `factories` holds under its name.
     """
     folder = Path(path)
     manifest = BundleManifest.open(folder)
@@ -38,7 +38,8 @@ def load(
                 name: Network.load(folder / inner, REMEDY, factories)
                 for name, inner in manifest.folders.items()
             }
-        detector = Combination.from_state(manifest.choice, _read(folder / DETECTOR_FILE))
+            state = _read(folder / DETECTOR_FILE)
+            detector = Combination.from_state(manifest.choice, state, factories)
         calibration = _read(folder / CALIBRATION_FILE).get("scores", torch.empty(0))
     except SafetensorError:
         raise StaleError(folder, "holds a file that is no safetensors file", REMEDY) from None

@@ -28,7 +28,7 @@ def assemble(
     priors = [s.prior for name, s in specs.items() if s.prior and (s.token or name in guided)]
     manifest = BundleManifest(
         fingerprint=fingerprint,
-        choice=choice,
+        choice=choice.without_paths(),
         networks=list(dict.fromkeys([*priors, *choice.networks])),
         classes=specs[choice.classifier].classes,
         false_alarm_rate=false_alarm_rate,

@@ -1,18 +1,16 @@
 """Choose the detector that is deployed. Only the `train` and `val` splits are ever read here."""
 
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from pvit.detectors import create
 from pvit.errors import PvitError
 from pvit.fitting.fitter import Fitter
 from pvit.fitting.holdout import MIN_CLASSES, NetworkSample, Ranking, rank_candidates
 from pvit.fitting.rare import rare_classes
-from pvit.terms import Choice, RareClasses, Term
+from pvit.terms import Choice, RareClasses, Term, named_terms
 
 FROZEN_SUM = ("fdbd", "rmds-shrunk", "knn")
 TUNED_SUM = ("fdbd", "mahalanobis-shrunk", "knn-mean")
@@ -30,7 +28,7 @@ def choose(fitter: Fitter, detector: str = "auto", seed: int = 0, fingerprint: s
     """`detector` is `auto`, or NETWORK/DETECTOR, or several of those joined by +."""
     rows = fitter.rows
     if detector != "auto":
-        terms = _named_terms(detector, list(rows.networks))
+        terms = named_terms(detector, list(rows.networks))
         reason = "It is set in bundle.detector."
     elif not rows.has_train:
         terms = [Term(network=rows.guide, detector=NO_FIT)]
@@ -69,20 +67,6 @@ def _rare(fitter: Fitter, terms: list[Term]) -> RareClasses | None:
         level=np.quantile(known, 0.05),
         spread=known.std(),
     )
-
-
-def _named_terms(text: str, networks: Sequence[str]) -> list[Term]:
-    terms: list[Term] = []
-    # A plus that belongs to a name, as in rmds++, is followed by no network.
-    for part in re.split(r"\s*\+\s*(?=[\w.-]+/)", text.strip()):
-        network, _, detector = part.partition("/")
-        if network not in networks or not detector:
-            raise PvitError(
-                f"bundle.detector is `auto` or NETWORK/DETECTOR, with NETWORK one of "
-                f"{', '.join(networks)}; not {part!r}."
-            )
-        terms.append(Term(network=network, detector=create(detector).name))
-    return terms
 
 
 def _rank_frozen(fitter: Fitter, seed: int) -> tuple[Ranking, str]:
