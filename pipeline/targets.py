@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipeline.verdicts import COLUMNS
 from pvit.errors import PvitError
 from stages import params
 from stages.config import Config
 from stores.workspace import Workspace
 
 RESULTS = ("metrics.csv", "report.html", "curves", "open-set")
+_FIRST_COLUMNS = ("path", "class", "score", "p_value", "verdict", "error")
+VERDICT_COLUMNS = (_FIRST_COLUMNS, (*_FIRST_COLUMNS, "confidence"))  # Of each release
 
 
 class Kind(NamedTuple):
@@ -36,7 +37,7 @@ def _header(path: Path) -> list[str]:
 def _is_verdict_lines(path: Path) -> bool:
     with path.open(encoding="utf-8") as stream:
         rows = map(json.loads, stream)
-        return all(isinstance(row, dict) and tuple(row) == COLUMNS for row in rows)
+        return all(isinstance(row, dict) and tuple(row) in VERDICT_COLUMNS for row in rows)
 
 
 def _is_score_table(path: Path) -> bool:
@@ -60,7 +61,7 @@ _is_gallery = _holds(b"<title>Unknown images</title>", b">Detector: ")
 
 VERDICTS = Kind(
     "verdict file",
-    {".csv": lambda path: tuple(_header(path)) == COLUMNS, ".jsonl": _is_verdict_lines},
+    {".csv": lambda path: tuple(_header(path)) in VERDICT_COLUMNS, ".jsonl": _is_verdict_lines},
 )
 SCORES = Kind("score table", {".csv": _is_score_table})
 GALLERY = Kind("gallery", {".html": _is_gallery, ".htm": _is_gallery})

@@ -243,6 +243,7 @@ class Config(Section):
     """How work uses the machine. A change here makes nothing stale."""
 
     _root: Path = PrivateAttr(default_factory=Path.cwd)
+    _outer_root: Path | None = PrivateAttr(default=None)
     _has_overrides: bool = PrivateAttr(default=False)
 
     @model_validator(mode="after")
@@ -258,6 +259,17 @@ class Config(Section):
         config = self.model_copy()
         config._root, config._has_overrides = root.absolute(), has_overrides
         return config
+
+    def nested_at(self, root: Path) -> Self:
+        """For a workspace inside this one, which reads this one's detector files."""
+        config = self.at(root)
+        config._outer_root = self.code_root
+        return config
+
+    @property
+    def code_root(self) -> Path:
+        """The folder that the paths of the user's detector files start from."""
+        return self._outer_root or self._root
 
     @property
     def has_overrides(self) -> bool:

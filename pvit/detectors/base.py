@@ -37,6 +37,7 @@ class Detector(nn.Module):
     name: ClassVar[str]
     needs_fit: ClassVar[bool] = False
     needs_prior: ClassVar[bool] = False
+    needs_classes: ClassVar[bool] = False  # It reads the logits or the head, or compares classes.
     fitted: ClassVar[tuple[str, ...]] = ()
     statistics: ClassVar[tuple[type[Statistic], ...]] = ()
 

@@ -94,6 +94,7 @@ class RelativeMahalanobis(Mahalanobis):
     """`−min_k (d_k − d_0)`, `d_0` under one Gaussian of all rows (Ren et al., arXiv 2106.09022)."""
 
     name = "rmds"
+    needs_classes = True
     fitted = (*Mahalanobis.fitted, "background")
 
     background: Tensor

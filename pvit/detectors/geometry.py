@@ -29,6 +29,7 @@ class BoundaryDistance(HeadGeometry):
     """
 
     name = "fdbd"
+    needs_classes = True
 
     def learn(self, reference: Reference) -> dict[str, Tensor]:
         state = super().learn(reference)
@@ -52,6 +53,7 @@ class CollapseProximity(HeadGeometry):
     """`w_c · (z − m) / ‖z − m‖ + α‖z‖₁` (Liu and Qin, arXiv 2311.01479)."""
 
     name = "nci"
+    needs_classes = True
 
     def __init__(self, alpha: float = 1e-4) -> None:
         super().__init__()

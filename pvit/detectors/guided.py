@@ -13,6 +13,7 @@ from pvit.errors import PvitError
 
 class GuidedEnergy(Detector):
     needs_prior = True
+    needs_classes = True
 
     def guidance(self, logits: Tensor, prior: Tensor) -> Tensor:
         """`G` with its sign, from two (N, C) arrays to (N,)."""

@@ -14,6 +14,7 @@ class MaxSoftmax(Detector):
     """
 
     name = "msp"
+    needs_classes = True
 
     def forward(
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
@@ -26,6 +27,7 @@ class MaxLogit(Detector):
     """`max l` (Hendrycks et al., arXiv 1911.11132)."""
 
     name = "maxlogit"
+    needs_classes = True
 
     def forward(
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
@@ -37,6 +39,7 @@ class Energy(Detector):
     """`E = logsumexp(l)` (Liu et al., NeurIPS 2020)."""
 
     name = "energy"
+    needs_classes = True
 
     def forward(
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
@@ -48,6 +51,7 @@ class GeneralisedEntropy(Detector):
     """`−Σ (q(1 − q))^γ` over the `top` largest probabilities `q` (Liu et al., CVPR 2023)."""
 
     name = "gen"
+    needs_classes = True
 
     def __init__(self, gamma: float = 0.1, top: int = 100) -> None:
         super().__init__()

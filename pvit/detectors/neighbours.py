@@ -126,6 +126,7 @@ class NeighbourGuided(Neighbours):
     """`E` times the mean of the k largest `E_i · cos(z, z_i)` (Park et al., arXiv 2309.14888)."""
 
     name = "nnguide"
+    needs_classes = True
     fitted = (*Neighbours.fitted, "energies")
 
     energies: Tensor

@@ -17,6 +17,7 @@ class Rectified(Detector):
     """`E` of `min(z, t)`, with `t` a percentile of the training activations (arXiv 2111.12797)."""
 
     name = "react"
+    needs_classes = True
     needs_fit = True
     statistics = (Activations,)
     fitted = ("weight", "bias", "ceiling")
@@ -82,6 +83,7 @@ class Pruned(Sharpened):
     """`E` of the kept entries of `z` times `s`, the rest zero (Djurisic et al., ASH-S)."""
 
     name = "ash"
+    needs_classes = True
     fitted = ("weight", "bias")
 
     weight: Tensor
@@ -101,6 +103,7 @@ class Scaled(Sharpened):
     """`E` of `s · z` (Xu et al., arXiv 2310.00227). Its logits are `s(l − b) + b`."""
 
     name = "scale"
+    needs_classes = True
 
     def __init__(self, keep: float = 0.15) -> None:
         super().__init__(keep)

@@ -32,6 +32,7 @@ class VirtualLogit(Detector):
     """
 
     name = "vim"
+    needs_classes = True
     needs_fit = True
     statistics = (Moments,)
     fitted = ("origin", "residual_space", "weight")

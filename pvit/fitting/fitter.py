@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -32,9 +33,14 @@ class Fitter:
     """Keeps what it has fitted until `forget`, so that no detector is fitted twice."""
 
     def __init__(
-        self, rows: Rows, device: torch.device | str = "cpu", bank_size: int = BANK_SIZE
+        self,
+        rows: Rows,
+        device: torch.device | str = "cpu",
+        bank_size: int = BANK_SIZE,
+        root: Path = Path(),
     ) -> None:
-        self.rows, self.device, self.bank_size = rows, device, bank_size
+        """The path in a detector's FILE.py:CLASS starts at `root`."""
+        self.rows, self.device, self.bank_size, self.root = rows, device, bank_size, root
         self._fitted: dict[str, dict[str, Detector]] = {}
 
     def fit(self, network: str, names: Sequence[str]) -> tuple[dict[str, Detector], dict[str, str]]:
@@ -45,6 +51,8 @@ class Fitter:
         for name, detector in new.items():
             if detector.needs_prior and not own.spec.prior:
                 reasons[name] = f"{name} needs a network that has a prior."
+            elif detector.needs_classes and len(own.head.weight) == 1:
+                reasons[name] = f"{name} compares classes, and there is only one."
             elif detector.needs_fit and not self.rows.has_train:
                 reasons[name] = f"{name} needs training images."
         learning = {n: each for n, each in new.items() if each.needs_fit and n not in reasons}

@@ -24,7 +24,12 @@ def open_fitter(catalog: Catalog, splits: Sequence[str] = ("train", "val")) -> "
 
     config = catalog.config
     device = Hardware.choose(config.runtime.device).scoring_device
-    return Fitter(open_rows(catalog, splits, catalog.networks), device, config.score.bank_size)
+    return Fitter(
+        open_rows(catalog, splits, catalog.networks),
+        device,
+        config.score.bank_size,
+        config.code_root,
+    )
 
 
 def open_rows(catalog: Catalog, splits: Sequence[str], networks: Sequence[str] = ()) -> Rows:

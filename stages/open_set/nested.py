@@ -45,7 +45,7 @@ def nested_config(config: Config, known: Sequence[str], unknown_sets: Sequence[s
     }
     root = config.workspace.work / "open-set" / fingerprint(list(known))[:12]
     root.mkdir(parents=True, exist_ok=True)
-    return config.model_copy(update=changes).at(root)
+    return config.model_copy(update=changes).nested_at(root)
 
 
 def pack_nested(catalog: Catalog, nested: Config, known: Sequence[str]) -> None:
