@@ -148,7 +148,7 @@ def export_onnx(
     target: Annotated[Path, Argument(metavar="FILE.onnx", help="The file to write.")],
     factory: Factory = None,
 ) -> None:
-    """Write a bundle as one ONNX graph, from pixels to class, score and p-value."""
+    """Write a bundle as one ONNX graph, from pixels to class, score, p-value and confidence."""
     from pipeline.targets import ONNX, check_target
 
     check_target(target, ONNX, [folder])

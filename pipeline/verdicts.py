@@ -13,7 +13,7 @@ from stores.tables import stream_csv
 if TYPE_CHECKING:
     from pvit.bundle.detecting import Detection
 
-COLUMNS = ("path", "class", "score", "p_value", "verdict", "error")
+COLUMNS = ("path", "class", "score", "p_value", "verdict", "error", "confidence")
 MAX_CLASS_WIDTH = 30
 # What a terminal would obey: control codes, line separators, and changes of writing direction.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -30,23 +30,25 @@ def print_verdicts(results: Iterable["Detection"], classes: Sequence[str]) -> No
     """The path comes last, so that no column's width waits for later rows."""
     width = min(max(cell_len(printable(name)) for name in ("class", *classes)), MAX_CLASS_WIDTH)
 
-    def line(verdict: str, p_value: str, score: str, name: str, path: str) -> None:
+    def line(verdict: str, p_value: str, score: str, name: str, sure: str, path: str) -> None:
         name = printable(name)
         padding = " " * (width - cell_len(name))
-        print(f"{verdict:7}  {p_value:>8}  {score:>10}  {name}{padding}  {printable(path)}")
+        figures = f"{verdict:7}  {p_value:>8}  {score:>10}"
+        print(f"{figures}  {name}{padding}  {sure:>10}  {printable(path)}")
 
-    line("verdict", "p-value", "score", "class", "path")
+    line("verdict", "p-value", "score", "class", "confidence", "path")
     for each in results:
         if each.verdict == "error":
-            line(each.verdict, "", "", "", f"{each.path}  ({each.error})")
+            line(each.verdict, "", "", "", "", f"{each.path}  ({each.error})")
         else:
             figures = f"{each.p_value:.3g}", f"{each.score:.4g}"
-            line(each.verdict, *figures, str(each.class_name), str(each.path))
+            sure = "" if each.confidence is None else f"{each.confidence:.3f}"
+            line(each.verdict, *figures, str(each.class_name), sure, str(each.path))
 
 
 def _row(each: "Detection") -> dict[str, Any]:
     values = (each.path, each.class_name, each.score, each.p_value, each.verdict, each.error)
-    return dict(zip(COLUMNS, values, strict=True))
+    return dict(zip(COLUMNS, (*values, each.confidence), strict=True))
 
 
 def _csv(stream: TextIO, results: Iterable["Detection"]) -> None:

@@ -1,4 +1,4 @@
-"""A bundle as one ONNX graph, from uint8 pixels to class, score and p-value."""
+"""A bundle as one ONNX graph, from uint8 pixels to class, score, p-value and confidence."""
 
 import json
 import logging
@@ -34,13 +34,15 @@ class _Graph(nn.Module):
         super().__init__()
         self.group, self.detector = bundle.group, bundle.detector
         self.classifier = bundle.manifest.choice.classifier
+        self.confidence = bundle.manifest.confidence
         self.register_buffer("calibration", bundle.calibration)
 
-    def forward(self, images: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, images: list[Tensor]) -> tuple[Tensor, ...]:
         outputs = self.group(dict(zip(self.group.preprocessings, images, strict=True)))
         scores = nan_unless_finite(self.detector(outputs), outputs)
-        predicted = outputs[self.classifier].logits.argmax(dim=1)
-        return predicted, scores, p_values(self.calibration, scores)
+        logits = outputs[self.classifier].logits
+        results = logits.argmax(dim=1), scores, p_values(self.calibration, scores)
+        return (*results, self.confidence(logits)) if self.confidence else results
 
 
 def export(
@@ -63,7 +65,7 @@ def export(
                 graph,
                 (_noise(bundle, 2),),
                 input_names=names,
-                output_names=OUTPUTS,
+                output_names=[*OUTPUTS, "confidence"] if graph.confidence else OUTPUTS,
                 dynamic_shapes=([{0: batch}] * len(names),),
                 verbose=False,
             )

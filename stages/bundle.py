@@ -39,9 +39,8 @@ def run(config: Config) -> BundleManifest | None:
         if catalog.manifest(name).own_head:
             check_own_classifier(catalog, name)
     choice = Choice.read(workspace.scores / CHOICE_FOLDER, REMEDY, choice_inputs(catalog))
-    stores = [
-        catalog.store_inputs(name, split) for name in choice.networks for split in KNOWN_SPLITS
-    ]
+    read = ("val", *KNOWN_SPLITS)
+    stores = [catalog.store_inputs(name, split) for name in choice.networks for split in read]
     inputs = fingerprint(choice.model_dump(mode="json"), stores, rate)
     if manifest := _current(workspace.bundle, inputs):
         log.info("The bundle is current.")
@@ -49,7 +48,7 @@ def run(config: Config) -> BundleManifest | None:
     from pvit.bundle.writing import write_bundle
     from pvit.fitting.assembly import assemble
 
-    fitter = open_fitter(catalog, ("train", *KNOWN_SPLITS))
+    fitter = open_fitter(catalog, ("train", *read))
     contents = assemble(fitter, choice, rate, config.seed, inputs)
     with replacing(workspace.bundle, workspace.work) as folder:
         return write_bundle(folder, *contents, partial(_copy_network, catalog))

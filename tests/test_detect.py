@@ -61,16 +61,19 @@ def put(folder, files):
 def test_the_table_csv_and_json_lines_hold_the_apis_results(detect, rows, loaded, images, tmp_path):
     expected = loaded.detect(sorted((images / "digits").iterdir()), 0.2)
     arguments = (images / "digits", "--false-alarm-rate", 0.2)
-    values = [[r.path, r.class_name, r.score, r.p_value, r.verdict, None] for r in expected]
+    values = [
+        [r.path, r.class_name, r.score, r.p_value, r.verdict, None, r.confidence] for r in expected
+    ]
     assert [list(row.values()) for row in rows(*arguments)] == values
     detect(*arguments, "--output", "out.csv")
     lines = (tmp_path / "out.csv").read_text().splitlines()
-    assert lines[0] == "path,class,score,p_value,verdict,error"
-    assert lines[1:] == [",".join(map(str, row[:-1])) + "," for row in values]
+    assert lines[0] == "path,class,score,p_value,verdict,error,confidence"
+    assert lines[1:] == [",".join(map(str, row)).replace(",None,", ",,") for row in values]
     code, out, err = detect(*arguments)
     header, *table = (line.split() for line in out.splitlines())
-    assert (code, header) == (0, ["verdict", "p-value", "score", "class", "path"])
-    assert [(row[0], *row[3:]) for row in table] == [(row[4], row[1], row[0]) for row in values]
+    assert (code, header) == (0, ["verdict", "p-value", "score", "class", "confidence", "path"])
+    shown = [(r.verdict, r.class_name, f"{r.confidence:.3f}", r.path) for r in expected]
+    assert [(row[0], *row[3:]) for row in table] == shown
     unknown = sum(each.verdict == "unknown" for each in expected)
     assert f"100 images: {100 - unknown} known, {unknown} unknown, 0 with an error." in err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.csv", "out.jsonl"]

@@ -43,6 +43,8 @@ def test_shards_store_and_bundle_open_and_agree(folder):
     results, expected = bundle.detect(images), json.loads((folder / "expected.json").read_text())
     assert [result.class_name for result in results] == expected["classes"]
     np.testing.assert_allclose([result.score for result in results], expected["scores"], atol=0.02)
+    confidences = expected.get("confidences", [None] * len(results))
+    assert [result.confidence for result in results] == pytest.approx(confidences, abs=0.01)
 
 
 @each_version

@@ -40,16 +40,18 @@ def compare(file, loaded, paths):
     session = onnxruntime.InferenceSession(file)
     texts = session.get_modelmeta().custom_metadata_map
     about = {key: json.loads(text) for key, text in texts.items()}
-    assert [each.name for each in session.get_outputs()] == ["class", "score", "p_value"]
+    names = [each.name for each in session.get_outputs()]
+    assert names == ["class", "score", "p_value", "confidence"]
     for count in (1, 5, len(paths)):
         feed = {}
         for name, settings in about["preprocessing"].items():
             wanted = Preprocessing(**settings, mean=(0, 0, 0), std=(1, 1, 1))
             feed[name] = np.stack([prepare(path, [wanted])[wanted] for path in paths[:count]])
-        classes, scores, p_values = session.run(None, feed)
+        classes, scores, p_values, confidences = session.run(None, feed)
         expected = loaded.detect(paths[:count])
         assert [about["classes"][n] for n in classes] == [each.class_name for each in expected]
         assert scores.tolist() == close(scores_of(expected))
+        assert confidences.tolist() == close([each.confidence for each in expected])
         # A score that rounds to the other side of a calibration score moves by one rank.
         rank = 1.01 / (len(loaded.calibration) + 1)
         assert p_values.tolist() == pytest.approx([each.p_value for each in expected], abs=rank)

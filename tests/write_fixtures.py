@@ -86,6 +86,7 @@ def write_fixture(folder, root):
     expected = {
         "scores": [round(result.score, 4) for result in results],
         "classes": [result.class_name for result in results],
+        "confidences": [round(result.confidence, 4) for result in results],
         "train_scores": [round(result.score, 4) for result in loaded.detect(training)],
     }
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -1,4 +1,4 @@
-"""A deployed detector: from images to classes, scores, p-values and verdicts."""
+"""A deployed detector: from images to classes, scores, p-values, verdicts and confidences."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -46,6 +46,9 @@ class Detection:
     p_value: float | None = None
     """About the share of known images that score this low, or lower."""
     error: str | None = None
+    confidence: float | None = None
+    """The probability that `class_name` is right, if the image is of a known class. None from a
+    bundle of one class, or of format version 1."""
 
 
 def nan_unless_finite(scores: Tensor, outputs: Mapping[str, Outputs]) -> Tensor:
@@ -157,20 +160,23 @@ class Bundle:
             if isinstance(entry, Detection):
                 yield entry
                 continue
-            predicted, score, p_value = next(figures)
+            predicted, score, p_value, confidence = next(figures)
             if np.isfinite(score):
                 verdict: Verdict = "unknown" if p_value <= rate else "known"
-                yield Detection(entry[0], verdict, self.classes[predicted], score, p_value)
+                name = self.classes[predicted]
+                yield Detection(entry[0], verdict, name, score, p_value, confidence=confidence)
             else:
                 yield Detection(entry[0], "error", error=NOT_FINITE)
 
     @torch.inference_mode()
-    def _predict(self, images: Sequence[Prepared]) -> list[tuple[int, float, float]]:
-        """Each image's class, score and p-value."""
+    def _predict(self, images: Sequence[Prepared]) -> list[tuple[int, float, float, float | None]]:
+        """Each image's class, score, p-value and confidence."""
         # A caller's own autocast must not lower the precision of the heads.
         with torch.autocast(self.hardware.device.type, enabled=False):
             outputs = self.outputs(images)
         scores = nan_unless_finite(self.detector.score(outputs), outputs).cpu()
-        predicted = outputs[self.manifest.choice.classifier].logits.argmax(dim=1)
-        columns = (predicted, scores, p_values(self.calibration, scores))
-        return list(zip(*(column.tolist() for column in columns), strict=True))
+        logits = outputs[self.manifest.choice.classifier].logits.cpu()
+        columns = (logits.argmax(dim=1), scores, p_values(self.calibration, scores))
+        confidence = self.manifest.confidence
+        confidences = confidence(logits).tolist() if confidence else [None] * len(logits)
+        return list(zip(*(column.tolist() for column in columns), confidences, strict=True))

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from pvit.calibration import rate_interval
+from pvit.confidence import Confidence
 from pvit.errors import PvitError
 from pvit.files import file_digest
 from pvit.manifest import Manifest, StaleError
@@ -53,7 +54,7 @@ class FalseAlarms(BaseModel):
 
     def __str__(self) -> str:
         if not self.images:
-            return "not measured, since every test image has a copy among the training images"
+            return "not measured"
         return (
             f"{self.alarms:,} of {self.images:,}, {self.alarms / self.images:.1%} "
             f"(95% interval {self.low:.1%} to {self.high:.1%})"
@@ -84,6 +85,8 @@ class BundleManifest(Manifest):
     test_by_class: dict[str, FalseAlarms] = Field(default_factory=dict)
     threshold: Threshold | None = None
     """Format version 1 did not record it."""
+    confidence: Confidence | None = None
+    """None with one class, and in format version 1."""
     files: dict[str, str]
 
     @model_validator(mode="after")

@@ -1,10 +1,12 @@
 """From a choice of detector to all that a bundle holds besides its networks."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pvit.bundle.format import BundleManifest
 from pvit.combination import Combination
+from pvit.fitting.confidence import fit_confidence
 from pvit.fitting.fitter import Fitter
 from pvit.fitting.threshold import KNOWN_SPLITS, calibrate
 from pvit.terms import Choice
@@ -18,7 +20,11 @@ def assemble(
     The manifest lists no files until `write_bundle` has written them.
     """
     rows, detector = fitter.rows, fitter.combination(choice.terms, choice.rare)
-    scores = {split: fitter.combined_scores(detector, split) for split in KNOWN_SPLITS}
+    scores = {
+        split: fitter.combined_scores(detector, split) if len(labels) else np.empty(0)
+        for split in KNOWN_SPLITS
+        for labels in [rows.splits[split].labels]
+    }
     result = calibrate(rows, scores, false_alarm_rate, seed)
     result.check()
     # A prior is also needed where a prior token or a guided energy reads its logits.
@@ -36,6 +42,7 @@ def assemble(
         threshold=result.threshold,
         test=result.test,
         test_by_class=result.by_class,
+        confidence=fit_confidence(rows, choice.classifier, result.threshold),
         files={},
     )
     return manifest, detector, torch.from_numpy(result.scores)

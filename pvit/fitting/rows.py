@@ -36,7 +36,8 @@ class SplitRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """Choosing reads `train` and `val`. Calibrating reads `train`, `calibration` and `test`."""
+    """Choosing reads `train` and `val`. Assembling also reads `calibration`, and `test` if that
+    has images."""
 
     classes: list[str]
     splits: Mapping[str, SplitRows]
@@ -47,6 +48,9 @@ class Rows:
     """Whether the user gave `test`, so that it was not cut from the training images."""
     image_name: Callable[[str, int], str] = "image {1} of `{0}`".format
     """From a split and a row to the image's name in an error message."""
+    val_was_seen: bool = False
+    """Whether the classifier was trained on `val`, while the user vouches that `calibration` is new
+    to it. The confidence is then fitted on the labelled rows of `calibration`."""
 
     @property
     def has_train(self) -> bool:
