@@ -10,6 +10,9 @@ from pvit.errors import PvitError
 Parts = tuple[str, ...]
 """A path as the names of its levels."""
 
+KNOWN = "known"
+"""The one class of training images that have no labels."""
+
 _SYSTEM_NAMES = {
     "__MACOSX",
     "__pycache__",

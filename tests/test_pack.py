@@ -231,8 +231,6 @@ def test_copies_share_a_split_and_every_class_is_in_train(root, caplog):
 @pytest.mark.parametrize(
     ("change", "fault"),
     [
-        ({"id": {"train": "test"}}, "only the class '狗 .x', and at least 2"),
-        ({"id": {"train": "train/cat"}}, "no classes"),
         ({"rate": 0.02}, "rate of 0.02: add at least 13 different ones"),
         ({"val_share": 0.8}, "must be below 1"),
         ({"ood": {"far": "typo"}}, "Cannot read typo"),

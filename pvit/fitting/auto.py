@@ -14,6 +14,7 @@ from pvit.terms import Choice, RareClasses, Term, named_terms
 
 FROZEN_SUM = ("fdbd", "rmds-shrunk", "knn")
 TUNED_SUM = ("fdbd", "mahalanobis-shrunk", "knn-mean")
+ONE_CLASS_SUM = ("mahalanobis++", "knn-mean")
 NO_FIT = "maxlogit"
 # Weight of the frozen prior's scores, relative to the fine-tuned network's. They guard against
 # features that collapsed in fine-tuning.
@@ -35,6 +36,9 @@ def choose(fitter: Fitter, detector: str = "auto", seed: int = 0, fingerprint: s
         reason = (
             "With no training images nothing can be fitted or held out, so the choice is fixed."
         )
+    elif len(rows.classes) == 1:
+        terms = [Term(network=n, detector=each) for n in rows.priors for each in ONE_CLASS_SUM]
+        reason = "With one class none can be held out, so the choice is fixed."
     else:
         ranking, why_not = _rank_frozen(fitter, seed)
         terms, reason = _choose_frozen(rows.priors, ranking, why_not)

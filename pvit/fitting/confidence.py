@@ -1,6 +1,6 @@
 """Fit the probability that a class is right, on labelled images new to the classifier."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ class Answers(NamedTuple):
     is_correct: np.ndarray
 
 
-def answers(network: NetworkRows, split: str, rows: Sequence[int] | np.ndarray) -> Answers:
+def answers(network: NetworkRows, split: str, rows: np.ndarray) -> Answers:
     """Reads the split in batches, and keeps only those of `rows` that have a label."""
     parts, start = [], 0
     for batch in network.outputs[split]:

@@ -49,7 +49,12 @@ def collect(
 
 
 def fit_head(train: Sample, val: Sample, classes: int) -> Head:
-    """Logistic regression, with the penalty that gives the least log loss on `val`."""
+    """Logistic regression, with the penalty that gives the least log loss on `val`.
+
+    One class needs no fit, and gets a head of zeros.
+    """
+    if classes == 1:
+        return Head(torch.zeros(1, train.features.shape[1]), torch.zeros(1))
     present, labels = map(torch.from_numpy, np.unique(train.labels, return_inverse=True))
     features = torch.from_numpy(train.features).float()
     centre = features.mean(dim=0)

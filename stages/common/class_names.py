@@ -9,21 +9,14 @@ from stores.sources import Source
 
 
 def check_classes(counts: Mapping[str | None, int], shown: str) -> None:
-    """Refuse training images without labels, or with an empty, misspelt or single class."""
+    """Refuse training images with an empty or misspelt class."""
     classes = {name: count for name, count in counts.items() if name is not None}
-    if not classes:
-        raise PvitError(
-            f"The training images in {shown} have no classes, and at least 2 are needed. Put each "
-            "class in a subfolder, or give a list with a `label` column."
-        )
     check_spellings(classes, shown)
     if empty := [name for name, count in classes.items() if not count]:
         raise PvitError(
             f"{shown} has no readable image in the class {listed(empty)}. Each class needs at "
             "least 1: add images, or remove the class."
         )
-    if len(classes) == 1:
-        raise PvitError(f"{shown} has only the class {listed(classes)}, and at least 2 are needed.")
 
 
 def check_test_classes(train: Collection[str], test: Collection[str]) -> None:

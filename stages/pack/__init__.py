@@ -6,11 +6,13 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pvit.errors import PvitError
 from pvit.files import fingerprint, remove, write_text
 from pvit.manifest import StaleError
+from pvit.names import KNOWN
 from stages import fetch
 from stages.common import class_names
 from stages.common.groups import compare_test
@@ -78,10 +80,14 @@ def _pack(config: Config, name: str, source: Several) -> None:
     other = _counterpart(config, name)
     for part in source.parts if name == "train" else ():
         class_names.check_not_an_export(part)
-    census = source.census()
+    census, items = source.census(), source.items()
+    if name == "train" and _has_no_labels(source, census):
+        log.info(f"train: no image has a label, so all get the class {KNOWN!r}.")
+        census = census and Counter({KNOWN: census.total()})
+        items = (replace(item, label=KNOWN) for item in items)
     if census:
         _check_early(census, other, config, name)
-    pack_items(source.items(), config, name, census.total() if census else None)
+    pack_items(items, config, name, census.total() if census else None)
     manifest = source_manifest(config, name)
     if name == "train" or (manifest.classes and not config.has_train):
         log.info(f"{name}: the classes are {class_names.listed(manifest.classes, CLASSES_SHOWN)}.")
@@ -92,6 +98,12 @@ def _pack(config: Config, name: str, source: Several) -> None:
         train, test = (manifest, other) if name == "train" else (other, manifest)
         class_names.check_test_classes(train.classes, test.classes)
         _report_overlap(test, config)
+
+
+def _has_no_labels(source: Several, census: Counter[str | None] | None) -> bool:
+    """Without a census, the source is read as far as its first label."""
+    labels = (item.label for item in source.items()) if census is None else census
+    return census != Counter() and all(label is None for label in labels)
 
 
 def _listing(source: Several) -> str:

@@ -78,7 +78,7 @@ def _read_images(
     shown = config.sources.get(source, source)
     counts: Counter[str | None] = Counter()
     examples: list[str] = []
-    unreadable = classless = 0
+    unreadable = 0
     checked = checked_items(items, config.runtime.workers)
     with (
         (folder / UNREADABLE).open("w", encoding="utf-8", newline="") as listing,
@@ -89,7 +89,7 @@ def _read_images(
                 item = Item(item.path, None, item.data, item.error)
             error = item.error
             if error is None and source == "train" and item.label is None:
-                error, classless = "has no class", classless + 1
+                error = "has no class"
             counts[item.label] += error is None
             if error is None:
                 spool.add(item)
@@ -103,8 +103,6 @@ def _read_images(
                 break  # No later image can bring the share back under the limit.
     if not counts:
         raise PvitError(f"{shown} holds no images, and at least 1 is needed.")
-    if classless and list(counts) == [None]:
-        class_names.check_classes(counts, shown)
     seen = counts.total() + unreadable
     if unreadable / seen > config.data.max_unreadable or not counts.total():
         raise PvitError(

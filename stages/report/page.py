@@ -1,7 +1,7 @@
 """Fill the template."""
 
 from stages.common.pages import page_template
-from stages.report import attention, false_alarms, figures, findings, galleries, table
+from stages.report import attention, confidence, false_alarms, figures, findings, galleries, table
 from stages.report.results import Results
 
 
@@ -26,6 +26,7 @@ def render(results: Results) -> str:
         training=figures.training(results),
         alarms=false_alarms.section(results) if config.has_train else None,
         trained=catalog.trained,
+        confidence=confidence.section(results) if config.has_train else None,
         watched=watched,
         maps=attention.attention_maps(results, watched) if watched else [],
         gradient=attention.GRADIENT,
