@@ -1,6 +1,7 @@
 """Find the images that a classifier should not be trusted on.
 
-`pvit.load(path).detect(images)` is the way in. torch is imported on the first use of a name.
+`pvit.fit(images)` makes a detector, and `pvit.load(path)` opens one.
+torch is imported on the first use of a name.
 """
 
 from importlib import import_module
@@ -8,18 +9,31 @@ from typing import TYPE_CHECKING, Any
 
 from pvit.errors import PvitError
 
-__all__ = ["Bundle", "Detection", "Head", "Outputs", "PvitError", "load"]
+__all__ = [
+    "Bundle",
+    "Detection",
+    "EmbeddingDetector",
+    "Head",
+    "Outputs",
+    "PvitError",
+    "fit",
+    "load",
+]
 _MODULES = {
     "Bundle": "pvit.bundle.detecting",
     "Detection": "pvit.bundle.detecting",
+    "EmbeddingDetector": "pvit.fitting.estimator",
     "Head": "pvit.outputs",
     "Outputs": "pvit.outputs",
+    "fit": "pvit.fitting.from_images",
     "load": "pvit.bundle.loading",
 }
 
 if TYPE_CHECKING:
     from pvit.bundle.detecting import Bundle, Detection
     from pvit.bundle.loading import load
+    from pvit.fitting.estimator import EmbeddingDetector
+    from pvit.fitting.from_images import fit
     from pvit.outputs import Head, Outputs
 else:
 

@@ -31,7 +31,7 @@ class Unlisted(NamedTuple):
 
 def is_single(images: Any) -> bool:
     """Many images are a folder, an array of four dimensions or of paths, or any collection."""
-    if _is_folder(images):
+    if is_folder(images):
         return False
     if _holds_objects(images):
         return images.ndim == 0
@@ -43,7 +43,7 @@ def is_single(images: Any) -> bool:
 
 def each_image(images: Any) -> Any:
     """An iterable of single images."""
-    if _is_folder(images):
+    if is_folder(images):
         return _in_folder(os.fspath(images))
     if _holds_objects(images):
         return images.ravel().tolist()
@@ -52,7 +52,7 @@ def each_image(images: Any) -> Any:
     return [images] if is_single(images) else images
 
 
-def _is_folder(images: Any) -> bool:
+def is_folder(images: Any) -> bool:
     # Path would take empty text for the current folder.
     return isinstance(images, str | os.PathLike) and os.path.isdir(images)  # noqa: PTH112
 
@@ -77,10 +77,10 @@ def path_of(image: Any) -> str | None:
 
 def batches(images: Iterable[Any], size: int) -> Iterator[list[Any]]:
     """Lists of at most `size` images, in the forms that the decoder takes."""
-    return batched(map(_decodable, images), size, _bytes_held, BATCH_BYTES)
+    return batched(map(decodable, images), size, _bytes_held, BATCH_BYTES)
 
 
-def _decodable(image: Any) -> Any:
+def decodable(image: Any) -> Any:
     """Arrays become (H, W, C). They are copied, since a camera's driver may reuse its buffer.
 
     Where both ends could be the channels, a tensor has them first and a NumPy array last.

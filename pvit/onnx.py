@@ -55,6 +55,11 @@ def export(
 
     bundle = load(path, "cpu", "float32", factories)
     graph, wanted = _Graph(bundle).eval(), bundle.group.preprocessings
+    if any(each.transform_mode for each in wanted):
+        raise PvitError(
+            "This bundle prepares images with your own Python function, which ONNX cannot hold. "
+            "Fit it with a transform of torchvision's Resize, CenterCrop, ToTensor and Normalize."
+        )
     if sum(tensor.nbytes for tensor in (*graph.parameters(), *graph.buffers())) > MAX_BYTES:
         raise PvitError("This bundle is past the 2 GiB of an ONNX file. Lower score.bank_size.")
     names = ["images"] if len(wanted) == 1 else [f"images_{n}" for n in range(len(wanted))]

@@ -1,18 +1,19 @@
 """From a decoded image to the uint8 pixels that a network takes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
-from pvit.images import decode
+from pvit.images import UnreadableImage, decode
 from pvit.versioning import Added
 
 # JPEGs are decoded at a reduced size, but never below this. Being the same for nearly all
 # networks, it lets them share one decoding.
 MIN_DECODED_SIDE = 448
+MAX_RESIZED_PIXELS = 2**24
 PADDING = (128, 128, 128)
 
 Frame = Literal["own", "crop", "squash", "pad"]
@@ -36,6 +37,24 @@ class Preprocessing(BaseModel):
     std: tuple[float, float, float]
     bgr: Annotated[bool, Added(was=False)] = False
     """Whether the network reverses the channels after normalising. Its input is RGB either way."""
+    exact: Annotated[bool, Added(was=False)] = False
+    """Whether the pixels equal those of a user's transform bit for bit. That rules out the quicker
+    ways: decoding a large JPEG at a reduced size, and resizing only the crop."""
+    transform_mode: Annotated[Literal["RGB", "L"] | None, Added(was=None)] = None
+    """Set if only the user's own function can make the pixels: the mode of its PIL images."""
+    transform_shape: Annotated[tuple[int, int, int] | None, Added(was=None)] = None
+    """The (C, H, W) that this function gives."""
+
+    _transform: Callable[[Image.Image], Any] | None = PrivateAttr(default=None)
+
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        """It never changes, and a copy of its transform would make it unequal to itself."""
+        return self
+
+    def with_transform(self, transform: Callable[[Image.Image], Any]) -> Self:
+        bound = self.model_copy()
+        bound._transform = transform
+        return bound
 
     def __str__(self) -> str:
         how = "padded" if self.pad else "squashed" if self.squash else "shorter side resized"
@@ -57,11 +76,13 @@ class Preprocessing(BaseModel):
         )
 
     @property
-    def decoded_side(self) -> int:
-        return max(MIN_DECODED_SIDE, self.resize)
+    def decoded_side(self) -> int | None:
+        return None if self.exact else max(MIN_DECODED_SIDE, self.resize)
 
     def __call__(self, image: Image.Image) -> np.ndarray:
-        """(size, size, 3) uint8. Only the crop is resized, so a thin strip costs no memory."""
+        """(size, size, 3) uint8; from a user's own function, its (H, W, C) float32."""
+        if self._transform:
+            return self._transformed(image, self._transform)
         method = Image.Resampling[self.interpolation.upper()]
         if self.pad:
             width, height = (max(1, round(self.size * n / max(image.size))) for n in image.size)
@@ -69,13 +90,31 @@ class Preprocessing(BaseModel):
             corner = (self.size - width) // 2, (self.size - height) // 2
             square.paste(image.resize((width, height), method), corner)
             return np.asarray(square)
-        spans = []
-        for side in image.size:
-            resized = self.resize if self.squash else int(self.resize * side / min(image.size))
-            start = round((resized - self.size) / 2)
-            spans.append((start * side / resized, (start + self.size) * side / resized))
-        (left, right), (top, bottom) = spans
-        return np.asarray(image.resize((self.size, self.size), method, (left, top, right, bottom)))
+        width, height = (
+            self.resize if self.squash else int(self.resize * side / min(image.size))
+            for side in image.size
+        )
+        left, top = round((width - self.size) / 2), round((height - self.size) / 2)
+        crop = (left, top, left + self.size, top + self.size)
+        if self.exact and width * height <= MAX_RESIZED_PIXELS:
+            return np.asarray(image.resize((width, height), method).crop(crop))
+        # Only the crop is resized, so a thin strip costs no memory.
+        sides = zip(crop, image.size * 2, (width, height) * 2, strict=True)
+        box: Any = tuple(edge * side / resized for edge, side, resized in sides)
+        return np.asarray(image.resize((self.size, self.size), method, box))
+
+    def _transformed(
+        self, image: Image.Image, transform: Callable[[Image.Image], Any]
+    ) -> np.ndarray:
+        try:
+            pixels = np.asarray(transform(image.convert(self.transform_mode)), np.float32)
+        except Exception as error:  # The user's code may raise anything.
+            raise UnreadableImage(f"your transform failed on it: {error!r}") from error
+        if pixels.shape != self.transform_shape:
+            raise UnreadableImage(
+                f"your transform gives it the shape {pixels.shape}, not {self.transform_shape}"
+            )
+        return pixels.transpose(1, 2, 0)
 
 
 def prepare(image: Any, wanted: Iterable[Preprocessing]) -> dict[Preprocessing, np.ndarray]:

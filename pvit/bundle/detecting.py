@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -11,9 +12,11 @@ from PIL import Image
 from torch import Tensor
 
 from pvit.bundle.format import BundleManifest
+from pvit.bundle.writing import check_replaceable, write_bundle
 from pvit.calibration import check_rate, p_values
 from pvit.combination import Combination
 from pvit.errors import PvitError
+from pvit.files import replacing
 from pvit.hardware import Hardware
 from pvit.images import UnreadableImage
 from pvit.inputs import ImageLike, Unlisted, batches, each_image, is_single, path_of
@@ -57,8 +60,14 @@ def nan_unless_finite(scores: Tensor, outputs: Mapping[str, Outputs]) -> Tensor:
     return scores + (torch.cat(arrays, dim=1) * 0).sum(dim=1)
 
 
+def hardware_for(networks: Mapping[str, Network], device: str, precision: str) -> Hardware:
+    """By default a model that was given to `fit` runs in float32, so that its answers stay."""
+    exact = any(network.spec.preprocessing.exact for network in networks.values())
+    return Hardware.choose(str(device), "float32" if exact and precision == "auto" else precision)
+
+
 class Bundle:
-    """What `load` gives. No call changes it, so threads may share one."""
+    """What `fit` and `load` give. No call changes it, so threads may share one."""
 
     def __init__(
         self,
@@ -69,6 +78,7 @@ class Bundle:
         hardware: Hardware,
     ) -> None:
         self.manifest, self.hardware, self.calibration = manifest, hardware, calibration
+        self._networks = networks
         self.group = NetworkGroup({n: each.for_inference(hardware) for n, each in networks.items()})
         self.detector = detector.to(hardware.scoring_device)
         side = max(each.size for each in self.group.preprocessings)
@@ -77,6 +87,26 @@ class Bundle:
     @property
     def classes(self) -> list[str]:
         return self.manifest.classes
+
+    def __repr__(self) -> str:
+        manifest = self.manifest
+        return (
+            f"Bundle({len(self.classes):,} classes; {manifest.choice.formula}; calibrated on "
+            f"{manifest.calibration_images:,} images for {100 * manifest.false_alarm_rate:g}% "
+            f"false alarms; on held-out images: {manifest.test})"
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the folder that `load` and the commands take. It replaces only a bundle."""
+        check_replaceable(folder := Path(os.path.realpath(path)))
+        with replacing(folder) as new:
+            write_bundle(
+                new,
+                self.manifest,
+                self.detector,
+                self.calibration,
+                lambda name, target: self._networks[name].save(target, ""),
+            )
 
     def rate(self, false_alarm_rate: float | None = None) -> float:
         """The given rate or else the bundle's, if there are enough calibration scores for it."""

@@ -8,10 +8,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pvit.bundle.detecting import Bundle
+from pvit.bundle.detecting import Bundle, hardware_for
 from pvit.bundle.format import CALIBRATION_FILE, DETECTOR_FILE, REMEDY, BundleManifest
 from pvit.combination import Combination
-from pvit.hardware import Hardware
 from pvit.manifest import StaleError
 from pvit.networks.factories import Factories
 from pvit.networks.network import Network
@@ -23,14 +22,13 @@ def load(
     precision: str = "auto",
     factories: Factories | None = None,
 ) -> Bundle:
-    """Load the folder that `pipeline bundle` wrote, offline, after checking every file.
+    """Load what `Bundle.save` or `pipeline bundle` wrote, offline, after checking every file.
 
     `precision` is `auto`, `float32` or `bfloat16`. A prior or a detector of the user's own is
     built only by the function or class that `factories` holds under its name.
     """
     folder = Path(path)
     manifest = BundleManifest.open(folder)
-    hardware = Hardware.choose(str(device), precision)
     try:
         # Building a model draws weights, which must not move the caller's random numbers.
         with torch.random.fork_rng(devices=[]):
@@ -46,7 +44,9 @@ def load(
     classes = networks[manifest.choice.classifier].spec.classes
     if calibration.shape != (manifest.calibration_images,) or classes != manifest.classes:
         raise StaleError(folder, "does not hold what its manifest says", REMEDY)
-    return Bundle(manifest, networks, detector, calibration, hardware)
+    return Bundle(
+        manifest, networks, detector, calibration, hardware_for(networks, device, precision)
+    )
 
 
 def _read(path: Path) -> dict[str, Tensor]:

@@ -8,6 +8,23 @@ from torch import Tensor
 
 from pvit.bundle.format import CALIBRATION_FILE, DETECTOR_FILE, BundleManifest, digests
 from pvit.combination import Combination
+from pvit.errors import PvitError
+from pvit.networks.spec import WEIGHTS_FILE
+
+
+def check_replaceable(folder: Path) -> None:
+    """Raise unless the folder is new, empty, or holds a bundle's files and nothing else."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    try:
+        manifest = BundleManifest.read(folder, "")
+        weights = (f"{inner.as_posix()}/{WEIGHTS_FILE}" for inner in manifest.folders.values())
+        own = {manifest.FILE, *manifest.files, *weights}
+    except PvitError:
+        own = set()
+    files = (path for path in folder.rglob("*") if not (path.is_dir() or path.name == ".DS_Store"))
+    if not own or any(path.relative_to(folder).as_posix() not in own for path in files):
+        raise PvitError(f"{folder} holds more than a bundle, and is not replaced. Give a new name.")
 
 
 def write_bundle(

@@ -55,6 +55,12 @@ def group_images(
     return merge_groups(groups, [each.group for each in known]), blank
 
 
+def new_rows(groups: np.ndarray, training: np.ndarray, seed: int) -> np.ndarray:
+    """One random row of each of the `groups` that is not among the `training` images' groups."""
+    new = np.random.default_rng(seed).permutation(np.flatnonzero(~np.isin(groups, training)))
+    return np.sort(new[np.unique(groups[new], return_index=True)[1]])
+
+
 def cut(known: Sequence[Known], groups: np.ndarray, blank: np.ndarray, splitter: Splitter) -> Cut:
     """Split images that are in shuffled order, with identical ones next to each other.
 

@@ -26,7 +26,8 @@ def typical_size(counts: np.ndarray) -> float:
 
 def rare_classes(counts: np.ndarray) -> np.ndarray:
     """The positions of the classes that have few images, and far fewer than is typical."""
-    return np.flatnonzero((counts < MAX_RARE_IMAGES) & (RARE_RATIO * counts < typical_size(counts)))
+    limit = min(MAX_RARE_IMAGES, typical_size(counts) / RARE_RATIO) if counts.any() else 0
+    return np.flatnonzero((counts > 0) & (counts < limit))
 
 
 def fit_floor(

@@ -17,6 +17,7 @@ USUAL_SHARE = 0.1
 STEADY_CALIBRATION = 45
 # A class with no more groups than this is the last to give one up.
 TINY_CLASS = 3
+_NONE = Fraction(0)
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,17 @@ class Splitter:
     def sizes(self, groups: int, classes: int) -> dict[str, int]:
         """Each held-out split's share, moved as far as the rate needs. Each class keeps a group."""
         shares = self._exact_shares()
-        least = dict.fromkeys(shares, 1) | {"calibration": needed(self.false_alarm_rate)}
+        least = {n: needed(self.false_alarm_rate) if n == "calibration" else 1 for n in shares}
         if (lacking := classes + sum(least.values()) - groups) > 0:
             raise PvitError(
                 f"Too few training images for a false-alarm rate of {self.false_alarm_rate:g}: "
                 f"add at least {lacking:,} different ones, or raise the rate."
             )
         # What `calibration` needs beyond its share comes out of all the other splits.
-        rest = groups - max(0, least["calibration"] - _rounded(shares["calibration"] * groups))
+        extra = least.get("calibration", 0) - _rounded(shares.get("calibration", _NONE) * groups)
+        rest = groups - max(0, extra)
         sizes = {name: max(_rounded(share * rest), least[name]) for name, share in shares.items()}
-        if self.shares["calibration"] is None:
+        if self.shares.get("calibration", 0) is None:
             sizes["calibration"] = max(sizes["calibration"], min(STEADY_CALIBRATION, groups // 4))
         for name in reversed(sizes):
             excess = max(0, sum(sizes.values()) + classes - groups)

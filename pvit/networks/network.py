@@ -14,7 +14,7 @@ from pvit.errors import PvitError
 from pvit.files import file_digest, fingerprint
 from pvit.hardware import Hardware, keep_freed_memory
 from pvit.networks.architectures import NoRandomInit, build
-from pvit.networks.factories import Factories, candidates
+from pvit.networks.factories import MODEL, Factories, candidates, with_transform
 from pvit.networks.folding import fold_batch_norms, light_copy
 from pvit.networks.heads import take_head
 from pvit.networks.precision import WITHOUT_TF32
@@ -83,6 +83,8 @@ class Network(nn.Module):
     def normalise(self, images: Tensor) -> Tensor:
         """(N, 3, H, W) floats on the network's device. Only the uint8 pixels travel there."""
         images = images.to(self.mean.device, non_blocking=self.mean.is_cuda)  # Unsafe on MPS
+        if self.spec.preprocessing.transform_mode:
+            return images.permute(0, 3, 1, 2).contiguous()
         pixels = (images - self.mean) / self.std
         pixels = (pixels.flip(3) if self.spec.preprocessing.bgr else pixels).permute(0, 3, 1, 2)
         return pixels if self.channels_last else pixels.contiguous()
@@ -138,7 +140,11 @@ class Network(nn.Module):
         """Sums of the features and logits of a fixed image, in float32 on the CPU."""
         plain = light_copy(self).cpu().eval()
         plain.precision = torch.float32
-        images = torch.tensor(self.spec.preprocessing(probe_image()))[None]
+        image, shape = probe_image(), self.spec.preprocessing.transform_shape
+        # A user's transform may suit images of only one size.
+        images = torch.tensor(
+            self.spec.preprocessing(image.resize(shape[:0:-1]) if shape else image)
+        )[None]
         outputs = plain(images, torch.zeros(1, len(self.spec.classes)))
         values = torch.cat([outputs.features[0], outputs.logits[0]]).nan_to_num(0, 0, 0)
         return torch.stack([part.sum() for part in values.tensor_split(PROBE_VALUES)])
@@ -173,7 +179,8 @@ class Network(nn.Module):
         """Rebuild a saved network offline. `remedy` ends the error for a damaged one."""
         manifest = NetworkManifest.read(folder, remedy)
         manifest.verify(folder, remedy)
-        spec, name = manifest.spec, manifest.spec.architecture
+        spec, name = with_transform(manifest.spec, factories or {}), manifest.spec.architecture
+        needs_code = spec.library == "factory" or spec.preprocessing.transform_mode
         if spec.library == "factory":
             models = candidates(spec, factories or {})
         else:
@@ -183,7 +190,7 @@ class Network(nn.Module):
         for model in models:
             with suppress(RuntimeError, AttributeError):
                 take_head(model, spec.cut)
-                network = cls(spec, model, factories if spec.library == "factory" else None)
+                network = cls(spec, model, factories if needs_code else None)
                 load_state(network, load_file(folder / WEIGHTS_FILE))
                 fitting.append(network)
         if not fitting:
@@ -193,6 +200,11 @@ class Network(nn.Module):
         for network in fitting:
             if difference(network.probe(), torch.tensor(manifest.probe)) <= PROBE_TOLERANCE:
                 return network
+        if name == MODEL or spec.preprocessing.transform_mode:
+            raise PvitError(
+                f"The model or the transform that was given is not the one saved in {folder}: it "
+                "gives other outputs."
+            )
         raise PvitError(
             f"No function {name!r} that was given builds the network saved in {folder}. Pass each "
             f'factory as it was then: `--factory FILE.py:{name}`, or the key "FILE.py:{name}" of '

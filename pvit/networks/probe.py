@@ -29,11 +29,16 @@ def difference(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).norm() / expected.norm().clamp_min(1e-12))
 
 
+def normalised(ours: Preprocessing, image: Image.Image) -> Tensor:
+    """The pixels (3, H, W) that reach the model."""
+    found = (torch.tensor(ours(image)) / 255 - torch.tensor(ours.mean)) / torch.tensor(ours.std)
+    return (found.flip(2) if ours.bgr else found).permute(2, 0, 1)
+
+
 def preprocessing_difference(ours: Preprocessing, theirs: Transform) -> float:
     """On the probe image. Libraries round a crop's corner differently, so it may move a pixel."""
     image = probe_image()
-    found = (torch.tensor(ours(image)) / 255 - torch.tensor(ours.mean)) / torch.tensor(ours.std)
-    found = (found.flip(2) if ours.bgr else found).permute(2, 0, 1)
+    found = normalised(ours, image)
     expected, inner = theirs(image)[:, 1:-1, 1:-1], ours.size - 2
     return min(
         difference(found[:, top : top + inner, left : left + inner], expected)

@@ -1,8 +1,12 @@
 """A prior's LIBRARY/NAME, taken apart. Reading it needs no torch."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self
+
+DEFAULT_PRIOR = "timm/vit_small_patch14_dinov2.lvd142m"
+LIBRARIES = ("timm", "torchvision", "transformers", "factory")
 
 
 class Source(NamedTuple):
@@ -33,3 +37,19 @@ class Source(NamedTuple):
         is_file = self.library == "factory" and self.name.endswith(".py")
         is_folder = self.library == "transformers" and locate(self.name).is_dir()
         return locate(self.name) if is_file or is_folder else None
+
+
+def parse_prior(text: str) -> tuple[str, str, str]:
+    """The name, the LIBRARY/MODEL and the weights, if any, of [NAME=]LIBRARY/MODEL[@WEIGHTS].
+
+    A bare name is timm's, and OWNER/REPO is transformers'.
+    """
+    named = re.fullmatch(r"([\w.-]+)=(.+)", text)
+    model, _, weights = (named[2] if named else text).partition("@")
+    source = Source.parse(model)
+    if source.library not in LIBRARIES:
+        source = Source("transformers" if "/" in model else "timm", model)
+    model, last = str(source), re.split(r"[/:]", source.model.rstrip("/"))[-1]
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", last.partition(".")[0]).strip("-_")
+    name = named[1] if named else "dinov2-s" if model == DEFAULT_PRIOR else name or "prior"
+    return name, model, weights

@@ -52,7 +52,7 @@ def compare_test(config: Config) -> TestRows:
 
 def _compare(config: Config, splits: list[Split]) -> TestRows:
     """The last of the splits is `test`."""
-    from pvit.fitting.cut import Known, group_images
+    from pvit.fitting.cut import Known, group_images, new_rows
 
     known = [
         Known(digest, split.classes[label] if label >= 0 else None, group)
@@ -64,18 +64,4 @@ def _compare(config: Config, splits: list[Split]) -> TestRows:
     images = (item.data for item in items) if config.data.find_copies else None
     groups, _ = group_images(known, images, config.runtime.workers, config.workspace.work)
     training, test = np.split(groups, [len(groups) - splits[-1].rows])
-    seen = np.isin(test, training)
-    new = np.random.default_rng(config.seed).permutation(np.flatnonzero(~seen))
-    return TestRows(np.sort(new[np.unique(test[new], return_index=True)[1]]), np.flatnonzero(seen))
-
-
-def describe(groups: list[Group]) -> str:
-    if not groups:
-        return "No image has a copy."
-    images, identical = (sum(g.size for g in groups), sum(len(g.identical) for g in groups))
-    once = f" {identical:,} identical files are packed only once." if identical else ""
-    return (
-        f"{images:,} images form {len(groups):,} group{'s' * (len(groups) > 1)} of copies or "
-        f"related images; the largest has {groups[0].size:,}. Each group stays in one split, and "
-        f"counts once.{once}"
-    )
+    return TestRows(new_rows(test, training, config.seed), np.flatnonzero(np.isin(test, training)))

@@ -124,12 +124,12 @@ def _log_preprocessing(config: Config, name: str, network: "Network") -> None:
 
 def _check_own_head(inference: "Inference", name: str, own: list[str], splits: list[str]) -> None:
     from pvit.fitting.heads import collect
-    from stages.priors.own_head import check_accuracy
+    from stages.priors.own_head import check_prior
 
     network = inference.networks[name]
     classes = network.spec.classes
     chunks = (chunk for split in splits for chunk in inference.labelled(name, split, classes))
-    check_accuracy(name, network, own, collect(chunks, len(classes)))
+    check_prior(name, network, own, collect(chunks, len(classes)))
 
 
 def _save(inference: "Inference", name: str, fit: bool) -> None:

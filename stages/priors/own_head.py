@@ -1,15 +1,10 @@
 """Decide whether a prior's own head serves the user's classes, and check its accuracy."""
 
-import json
 import logging
-
-import numpy as np
-import torch
-from scipy.optimize import linear_sum_assignment
-from scipy.special import bdtrc
 
 from pvit.errors import PvitError
 from pvit.fitting.heads import Sample
+from pvit.fitting.own_head import check_accuracy, keep_classes
 from pvit.networks.network import Network
 from stages.config import Config
 
@@ -70,42 +65,15 @@ def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str
             )
         log.info("%s has no head for these %d classes, so one is fitted.", name, len(wanted))
         return []
-    kept = wanted if config.has_train and len(wanted) < len(own) else own
-    position = {label: row for row, label in enumerate(own)}
-    network.set_head(network.head.take([position[label] for label in kept]), kept)
-    log.info("%s keeps its own head, for %d of its %d classes.", name, len(kept), count)
+    keep_classes(network, own, wanted if config.has_train else own)
+    kept = len(network.spec.classes)
+    log.info("%s keeps its own head, for %d of its %d classes.", name, kept, count)
     return own
 
 
-def check_accuracy(name: str, network: Network, own: list[str], sample: Sample) -> None:
-    """Refuse a head that does far better with its classes reordered, or no better than guessing.
-
-    `own` names the outputs of the whole head, before it was cut down.
-    """
-    if not (rows := len(sample.labels)):
-        return
-    kept = network.spec.classes
-    classes = len(kept)
-    predicted = network.head(torch.from_numpy(sample.features)).argmax(dim=1).numpy()
-    right = int((predicted == sample.labels).sum())
-    if rows >= 5 * classes:
-        confusion = np.zeros((classes, classes), int)
-        np.add.at(confusion, (predicted, sample.labels), 1)
-        outputs, labels = linear_sum_assignment(confusion, maximize=True)
-        best = int(confusion[outputs, labels].sum())
-        if best - right > 3 * np.sqrt(rows - right) and best - right > 0.5 * (rows - right):
-            renamed = {kept[output]: kept[n] for output, n in zip(outputs, labels, strict=True)}
-            order = [renamed.get(label, label) for label in own]
-            counting = order == [str(number) for number in range(len(order))]
-            raise PvitError(
-                f"The prior {name} gets {right} of {rows} known images right, but {best} with "
-                f"its classes in another order. If that is the model's, set priors.{name}.classes "
-                f"to {'numbers' if counting else json.dumps(order, ensure_ascii=False)}"
-            )
-    by_guessing = bdtrc(right - 1, rows, 1 / classes)
-    if by_guessing > 0.01 and right < 0.9 * rows:
-        raise PvitError(
-            f"The prior {name} gets {right} of {rows} known images right, which is near chance "
-            f"for {classes} classes. Check priors.{name}: the order of `classes`, and `size`, "
-            "`frame`, `crop`, `interpolation`, `mean` and `std`."
-        )
+def check_prior(name: str, network: Network, own: list[str], sample: Sample) -> None:
+    advice = (
+        f"Check priors.{name}: the order of `classes`, and `size`, `frame`, `crop`, "
+        "`interpolation`, `mean` and `std`."
+    )
+    check_accuracy(network, own, sample, f"The prior {name}", f"priors.{name}.classes", advice)

@@ -1,0 +1,186 @@
+"""The images and labels that `fit` is given: a folder, a list, an array or a torch Dataset."""
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Sequence
+from itertools import chain
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+
+from pvit.errors import PvitError
+from pvit.files import content_digest
+from pvit.folders import walk
+from pvit.images import UnreadableImage, decode, read_file
+from pvit.inputs import batches, decodable, each_image, is_folder, path_of
+from pvit.names import class_name, export_splits, folder_class
+from pvit.prefetch import prefetch
+from pvit.progress import progress
+
+log = logging.getLogger(__name__)
+
+MAX_UNREADABLE = 0.1
+
+Label = int | str
+
+
+class Example(NamedTuple):
+    load: Callable[[], Any]
+    """Gives the image. A Dataset's images are loaded only when they are needed."""
+    name: str
+    """For messages: its path, or else its position."""
+    label: Label | None = None
+    group: str | None = None
+    digest: str = ""
+
+
+class Examples(NamedTuple):
+    items: list[Example]
+    class_names: Sequence[str] | None = None
+    """A Dataset's own names for its integer labels."""
+    transform: Any = None
+    """The transform that was taken off a Dataset."""
+
+
+def read_examples(
+    images: Any, labels: Any = None, groups: Any = None, class_depth: int = 1
+) -> Examples:
+    """The images that can be read, each with its label and a digest of its content."""
+    if is_folder(images):
+        if labels is not None or groups is not None:
+            raise PvitError("With labels or groups, give a list of the images, not their folder.")
+        examples = _from_folder(os.fspath(images), class_depth)
+    elif isinstance(images, Dataset | DataLoader):
+        examples = _from_dataset(images.dataset if isinstance(images, DataLoader) else images)
+    elif isinstance(images, str | os.PathLike):
+        raise PvitError(f"{images} is no folder. Give a folder of images, or a list of them.")
+    else:
+        listed = list(each_image(images))
+        examples = Examples([_example(listed, number) for number in range(len(listed))])
+    if not (items := examples.items):
+        raise PvitError(f"There are no images{f' in {images}' if is_folder(images) else ''}.")
+    if labels is not None:
+        pairs = zip(items, one_each(labels, len(items), "labels"), strict=True)
+        items = [item._replace(label=label) for item, label in pairs]
+    if groups is not None:
+        pairs = zip(items, one_each(groups, len(items), "groups"), strict=True)
+        items = [item._replace(group=None if g is None else str(g)) for item, g in pairs]
+    return examples._replace(items=_readable(items))
+
+
+def named(items: list[Example], names: Sequence[str] | None) -> list[Example]:
+    """With each label as text. An integer is a position in `names`, if there are any."""
+
+    def text(label: Label | None) -> str | None:
+        if isinstance(label, int) and names is not None:
+            if not 0 <= label < len(names):
+                raise PvitError(f"The label {label} is no position among {len(names)} classes.")
+            return str(names[label])
+        return None if label is None else str(label)
+
+    return [item._replace(label=text(item.label)) for item in items]
+
+
+def one_each(values: Any, count: int, name: str) -> list[Label | None]:
+    """Labels or group names from any sequence. A missing one is None."""
+    if len(values := values.tolist() if hasattr(values, "tolist") else list(values)) != count:
+        raise PvitError(f"There are {count:,} images and {len(values):,} {name}.")
+    return [_label(value) for value in values]
+
+
+def _example(images: Sequence[Any], number: int, label: Label | None = None) -> Example:
+    name = path_of(images[number]) or f"image {number}"
+    return Example(lambda: decodable(images[number]), name, label)
+
+
+def _label(value: Any) -> Label | None:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if value is None or (isinstance(value, Real) and (np.isnan(float(value)) or value == -1)):
+        return None
+    if isinstance(value, str):
+        return class_name(value.strip()) or None
+    if isinstance(value, Real) and float(value).is_integer():
+        return int(float(value))
+    raise PvitError(f"A label is one name or whole number for each image, not {value!r:.60}.")
+
+
+def _from_folder(folder: str, depth: int) -> Examples:
+    entries = [entry for entry in walk(Path(folder), folder) if entry.kind == "image"]
+    if splits := export_splits({entry.folder[0] for entry in entries if entry.folder}):
+        training = Path(folder, splits["train"][0])
+        raise PvitError(f"{folder} holds a data set's splits, not classes. Give {training}.")
+    paths = [Path(folder, entry.name) for entry in entries]
+    labels = (folder_class(entry.folder, depth) for entry in entries)
+    return Examples([_example(paths, number, label) for number, label in enumerate(labels)])
+
+
+def _from_dataset(dataset: Any) -> Examples:
+    plain, inner = _without_transform(dataset)
+    rows = list(plain) if isinstance(plain, IterableDataset) else plain
+
+    def pair(number: int) -> Sequence[Any]:
+        row = rows[number]
+        return (*row, None) if isinstance(row, tuple | list) else (row, None)
+
+    def example(number: int) -> Example:
+        image, label = pair(number)[:2]
+        name = path_of(image) or f"image {number}"
+        return Example(lambda: decodable(pair(number)[0]), name, _label(label))
+
+    items = [example(number) for number in progress("Reading labels", range(len(rows)))]
+    return Examples(items, getattr(inner, "classes", None), getattr(inner, "transform", None))
+
+
+def _without_transform(dataset: Any) -> tuple[Any, Any]:
+    """A copy that gives the images as they are stored; and the data set that holds them."""
+    plain = copy.copy(dataset)
+    if isinstance(dataset, Subset):
+        plain.dataset, dataset = _without_transform(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        parts = [_without_transform(part) for part in dataset.datasets]
+        plain.datasets, dataset = [part[0] for part in parts], parts[0][1]
+    elif getattr(dataset, "transform", None) is not None:
+        plain.transform = lambda image: image
+    return plain, dataset
+
+
+def _digest(image: Any) -> str | UnreadableImage:
+    """Of a file's bytes, as `pack` takes it, or else of the pixels."""
+    try:
+        data = read_file(Path(image)) if isinstance(image, str | os.PathLike) else image
+        if isinstance(data, bytes):
+            decode(data, side=1)
+            return content_digest(data)
+        pixels = decode(data)
+        return content_digest(f"{pixels.size}".encode() + pixels.tobytes())
+    except UnreadableImage as error:
+        return error
+
+
+def _readable(items: list[Example]) -> list[Example]:
+    """Leave out what cannot be decoded, and images with no class where the others have one."""
+    images = batches((item.load() for item in items), 64)
+    digests = chain.from_iterable(prefetch(lambda batch: list(map(_digest, batch)), images))
+    labelled = any(item.label is not None for item in items)
+    kept, faults = [], []
+    for item, digest in zip(items, progress("Reading images", digests, len(items)), strict=True):
+        if not isinstance(digest, str):
+            faults.append(f"{item.name}: {digest}")
+        elif labelled and item.label is None:
+            faults.append(f"{item.name}: it has no class")
+        else:
+            kept.append(item._replace(digest=digest))
+    if faults:
+        summary = f"{len(faults):,} of {len(items):,} images cannot be used, such as {faults[0]}."
+        if len(faults) > MAX_UNREADABLE * len(items):
+            raise PvitError(summary)
+        log.warning(f"{summary} They are left out.")
+    return kept
