@@ -65,3 +65,15 @@ def _compare(config: Config, splits: list[Split]) -> TestRows:
     groups, _ = group_images(known, images, config.runtime.workers, config.workspace.work)
     training, test = np.split(groups, [len(groups) - splits[-1].rows])
     return TestRows(new_rows(test, training, config.seed), np.flatnonzero(np.isin(test, training)))
+
+
+def describe(groups: list[Group]) -> str:
+    if not groups:
+        return "No image has a copy."
+    images, identical = (sum(g.size for g in groups), sum(len(g.identical) for g in groups))
+    once = f" {identical:,} identical files are packed only once." if identical else ""
+    return (
+        f"{images:,} images form {len(groups):,} group{'s' * (len(groups) > 1)} of copies or "
+        f"related images; the largest has {groups[0].size:,}. Each group stays in one split, and "
+        f"counts once.{once}"
+    )
