@@ -64,7 +64,9 @@ stages:
 
   score:
     cmd: pipeline score
-    deps: [artifacts/priors, artifacts/networks]
+    deps:
+      - artifacts/priors
+      - artifacts/networks
     params:
       - score
       - seed

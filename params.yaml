@@ -120,7 +120,8 @@ train:
 
 # How detectors are compared.
 score:
-  # The detectors in the table. Unset: all that suit each network.
+  # The detectors in the table, such as `knn`, `knn(k=5)`, `mine.py:Nearness` or `pytorch-
+  # ood:ViM(d=64)`. Unset: all that suit each network.
   detectors: null
   # The one guidance that is shown, and that leads metrics.json. Unset: all three.
   guidance: null
@@ -131,7 +132,8 @@ score:
 
 # The detector that is deployed.
 bundle:
-  # `auto`, or NETWORK/DETECTOR such as pvit/pge-ed, or several joined by +.
+  # `auto`, or NETWORK/DETECTOR such as pvit/pge-ed, or several joined by +. DETECTOR is written as
+  # in `score.detectors`.
   detector: "auto"
   # Share of known images that may be called unknown. `detect` can override it.
   false_alarm_rate: 0.05

@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pipeline.exports import expand_exports
+from pvit.detector_names import parse_sum
 from pvit.errors import PvitError
 from pvit.networks.source import Source
 from stages import params
@@ -94,6 +96,20 @@ def _locate_paths(typed: Settings, root: Path) -> None:
             section[key] = _located(text, root)
 
 
+def _locate_detectors(config: Config, root: Path) -> Settings:
+    """The settings that name a detector's file, with its path as the workspace will find it."""
+    locate = partial(_located, root=root)
+    located: Settings = {}
+    if any(name.file for name in config.listed_detectors):
+        listed = [str(name.relocated(locate)) for name in config.listed_detectors]
+        located["score"] = {"detectors": listed}
+    if any(name.file for name in config.bundled_detectors):
+        terms = parse_sum(config.bundle.detector, config.networks)
+        text = " + ".join(f"{network}/{name.relocated(locate)}" for network, name in terms)
+        located["bundle"] = {"detector": text}
+    return located
+
+
 def settle(
     root: Path,
     train: str | Sequence[str] | None = None,
@@ -141,5 +157,7 @@ def settle(
     fetch = [name for name in DATASETS if f"datasets/{name}.tar" in used]
     # DVC does not notice a new order of the priors, so the first is named.
     guide = config.guide if len(config.priors) > 1 else config.train.prior
-    derived = {"data": {"fetch": fetch}, "train": {"prior": guide}}
+    derived = {"data": {"fetch": fetch}, "train": {"prior": guide}} | _locate_detectors(
+        config, root
+    )
     return params.validate(params.merge(settings, derived), root), comment

@@ -1,7 +1,7 @@
 """Write dvc.yaml, and keep in it the deps that DVC cannot derive from params.yaml.
 
-Those are a prior's own files, the images that a list names, linked folders, and the paths of a
-source that has several.
+Those are a prior's own files, the files of the user's detectors, the images that a list names,
+linked folders, and the paths of a source that has several.
 """
 
 import json
@@ -37,10 +37,12 @@ def render(config: Config) -> str:
     has_list = any(isinstance(paths, list) for paths in config.data.id.values())
     sources = [] if has_list else [f"${{item}}  {MARK}"]
     images = [*(known if has_list else []), *_images(config, config.data.id)]
+    detectors = [*config.listed_detectors, *config.bundled_detectors]
     return _fill(
         id_images=sources + _deps(config, images),
         ood_images=_deps(config, _images(config, ood)),
         prior_files=_deps(config, own),
+        detector_files=_deps(config, (Path(name.file) for name in detectors if name.file)),
     )
 
 

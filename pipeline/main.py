@@ -161,12 +161,27 @@ def score(
     from pipeline.targets import SCORES, check_target
     from stages import score
 
-    with workspace_settings(overrides) as config:
+    with workspace_settings(overrides, watches=True) as config:
         if export:
             check_target(export, SCORES, config=config)
         print_scores(score.run(config), guidance or config.score.guidance)
         if export:
             score.export(config, export)
+
+
+@command()
+def compare(
+    first: Annotated[Path, Argument(metavar="A", help="A workspace that has been scored.")],
+    second: Annotated[Path, Argument(metavar="B", help="Another.")],
+    ood: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Use only this OOD set. Repeatable.")
+    ] = None,
+) -> None:
+    """Set two workspaces side by side for each detector, with paired intervals."""
+    from pipeline.tables import print_comparison
+    from stages import compare, params
+
+    print_comparison(compare.run(params.load(first), params.load(second), ood or ()), first, second)
 
 
 @command()

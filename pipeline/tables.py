@@ -10,7 +10,8 @@ from rich.table import Table
 
 from pipeline.verdicts import printable
 from pvit.bundle.format import BundleManifest
-from stores.scores import Scores
+from stages.compare import Comparison, Difference
+from stores.scores import GUIDED, Scores
 
 CLASSES_SHOWN = 20
 
@@ -35,7 +36,7 @@ def print_scores(scores: Scores, guidance: str | None) -> None:
     lines = [
         (*key, *(f"{row.auroc:5.1f} /{row.fpr95:5.1f}" for row in rows if row.ood_set in shown))
         for key, rows in groupby(scores.rows, lambda row: (row.network, row.detector))
-        if not (guidance and key[1].startswith("pge-") and key[1] != f"pge-{guidance}")
+        if not (guidance and key[1] in GUIDED and key[1] != f"pge-{guidance}")
     ]
     if lines:
         print("AUROC / FPR95, in percent\n")
@@ -49,6 +50,22 @@ def print_scores(scores: Scores, guidance: str | None) -> None:
         same = f"; agrees with its prior on {agreement['test']:.1f}% of `test`" if agreement else ""
         print(f"{name}: accuracy {accuracy:.1f}%{same}")
     print(f"\nauto = {scores.choice.formula}\n{scores.choice.reason}")
+
+
+def print_comparison(comparison: Comparison, first: Path, second: Path) -> None:
+    def cells(figure: Difference) -> list[str]:
+        before, after, low, high = figure
+        mark = "*" if low > 0 or high < 0 else " "
+        change = f"{after - before:+.1f} [{low:+.1f}, {high:+.1f}]{mark}"
+        return [f"{before:.1f}", f"{after:.1f}", change]
+
+    print(printable(f"A is {first}, and B is {second}."), *comparison.notes, sep="\n")
+    print(f"\nIn percent; the mean over {', '.join(comparison.ood_sets)}\n")
+    lines = [(n, d, *cells(auroc), *cells(fpr95)) for n, d, auroc, fpr95 in comparison.lines]
+    groups = (group for _, group in groupby(lines, lambda line: (line[0], line[1] == "auto")))
+    header = ["network", "detector", "AUROC A", "B", "B - A", "FPR95 A", "B", "B - A"]
+    print_table(header, groups, left=2)
+    print("\nBrackets hold the paired 95% interval. A * marks those that exclude zero.")
 
 
 def print_bundle(manifest: BundleManifest, folder: Path) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pvit.detector_names import DetectorName
 from pvit.errors import PvitError
 from stages import params
 from stages.config import Config
@@ -46,7 +47,8 @@ def _is_score_table(path: Path) -> bool:
         return False
     from pvit.detectors import DETECTORS
 
-    return all(column.partition("/")[2] in DETECTORS for column in header[5:])
+    names = (DetectorName.parse(column.partition("/")[2]) for column in header[5:])
+    return all(name.source or name.name in DETECTORS for name in names)
 
 
 def _holds(*marks: bytes) -> Callable[[Path], bool]:
@@ -107,7 +109,7 @@ def _not_replaceable(target: Path, kind: Kind, suffix: str) -> str | None:
     try:
         if not target.stat().st_size or kind.is_earlier[suffix](target):
             return None
-    except (ValueError, csv.Error, RecursionError):  # Not text, not CSV or not JSON
+    except (ValueError, csv.Error, RecursionError, PvitError):  # It cannot be read as that kind.
         pass
     return f"is no earlier {kind.name}, or has been added to"
 

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from pvit.detectors import Detector, create, score_all
+from pvit.detectors import Detector, restore, score_all
 from pvit.detectors.numerics import unit
 from pvit.networks.factories import Factories
 from pvit.outputs import Outputs
@@ -57,12 +57,14 @@ class Combination(nn.Module):
 
     def score(self, outputs: Mapping[str, Outputs]) -> Tensor:
         """The same scores, with checks, in blocks, and sharing work between detectors."""
-        pairs = list(zip(self.terms, self.detectors, strict=True))
-        scores = {
-            network: score_all({t.detector: d for t, d in pairs if t.network == network}, own)
-            for network, own in outputs.items()
+        # Terms go by number: in a bundle, classes from two files can have one name.
+        pairs = {
+            str(n): pair for n, pair in enumerate(zip(self.terms, self.detectors, strict=True))
         }
-        return self._total((scores[term.network][term.detector] for term in self.terms), outputs)
+        scores: dict[str, Tensor] = {}
+        for network, own in outputs.items():
+            scores |= score_all({n: d for n, (t, d) in pairs.items() if t.network == network}, own)
+        return self._total((scores[number] for number in pairs), outputs)
 
     def _total(self, scores: Iterable[Tensor], outputs: Mapping[str, Outputs]) -> Tensor:
         parts = [term.scale(own) for term, own in zip(self.terms, scores, strict=True)]
@@ -85,7 +87,9 @@ class Combination(nn.Module):
             return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
         terms, floor = choice.terms, own(f"{FLOOR}/")
-        loaded = [create(term.detector).load_state(own(f"{n}/")) for n, term in enumerate(terms)]
+        loaded = [
+            restore(term.detector, own(f"{n}/"), factories or {}) for n, term in enumerate(terms)
+        ]
         if choice.rare and floor:
             return cls(terms, loaded, Floor(**floor), choice.rare.network)
         return cls(terms, loaded)

@@ -14,6 +14,8 @@ from pydantic import (
     model_validator,
 )
 
+from pvit.detector_names import DetectorName, parse_list, parse_sum
+from pvit.errors import PvitError
 from pvit.versioning import Added
 from stores.workspace import Workspace
 
@@ -37,6 +39,13 @@ def _check_paths(value: Any) -> Any:
     if not paths or any(path == "" or not isinstance(path, str | int | float) for path in paths):
         raise ValueError("give a path, or a list of paths")
     return value
+
+
+def _spell_detectors(texts: list[str]) -> list[str]:
+    try:
+        return [str(name) for name in parse_list(texts)]
+    except PvitError as error:
+        raise ValueError(str(error)) from None
 
 
 Paths = Annotated[str | list[str], BeforeValidator(_check_paths)]
@@ -192,8 +201,9 @@ class Train(Section):
 
 
 class Score(Section):
-    detectors: list[str] | None = None
-    """The detectors in the table. Unset: all that suit each network."""
+    detectors: Annotated[list[str], AfterValidator(_spell_detectors)] | None = None
+    """The detectors in the table, such as `knn`, `knn(k=5)`, `mine.py:Nearness` or
+    `pytorch-ood:ViM(d=64)`. Unset: all that suit each network."""
     guidance: Guidance | None = None
     """The one guidance that is shown, and that leads metrics.json. Unset: all three."""
     bank_size: Count = 200_000
@@ -204,7 +214,8 @@ class Score(Section):
 
 class Bundle(Section):
     detector: str = "auto"
-    """`auto`, or NETWORK/DETECTOR such as pvit/pge-ed, or several joined by +."""
+    """`auto`, or NETWORK/DETECTOR such as pvit/pge-ed, or several joined by +. DETECTOR is
+    written as in `score.detectors`."""
     false_alarm_rate: OpenShare = 0.05
     """Share of known images that may be called unknown. `detect` can override it."""
 
@@ -304,6 +315,17 @@ class Config(Section):
         cut = ["train", "val", "calibration", "test"] if self.has_train else []
         given = {source: source for source in self.sources if source != "train"}
         return dict.fromkeys(cut, "train") | given
+
+    @property
+    def listed_detectors(self) -> list[DetectorName]:
+        """Those that `score.detectors` names."""
+        return parse_list(self.score.detectors or ())
+
+    @property
+    def bundled_detectors(self) -> list[DetectorName]:
+        """Those that `bundle.detector` names."""
+        text = self.bundle.detector
+        return [] if text == "auto" else [name for _, name in parse_sum(text, self.networks)]
 
     @property
     def has_train(self) -> bool:

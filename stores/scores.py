@@ -16,6 +16,7 @@ REMEDY = "Run `pipeline score`."
 SCORES_FILE = "scores.safetensors"
 CHOICE_FOLDER = "choice"
 AUTO = "auto"
+GUIDED = ("pge-ce", "pge-ed", "pge-kl")
 
 Columns = dict[tuple[str, str, str], np.ndarray]
 """One value an image, by network, split and column. A column is a detector's name, `predicted` or
@@ -67,7 +68,7 @@ class Scores(Manifest):
     def columns(self, folder: Path) -> Columns:
         self.verify(folder)
         arrays: dict[Any, np.ndarray] = load_file(folder / SCORES_FILE)
-        return {tuple(key.split("/")): values for key, values in arrays.items()}
+        return {tuple(key.split("/", 2)): values for key, values in arrays.items()}
 
 
 def write_scores(folder: Path, columns: Columns, fields: Mapping[str, Any]) -> Scores:

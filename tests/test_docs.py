@@ -57,6 +57,6 @@ def test_the_readmes_walk_through(images, tiny_prior, tmp_path):
 
 def test_the_example_detector_works():
     names = {}
-    exec(blocks("docs/architecture.md", "python")[0], names)
+    exec(blocks("docs/detectors.md", "python")[1], names)
     rows = Outputs(torch.zeros(2, 2), torch.tensor([[0.0, 0.0], [6.0, 8.0]]))
     assert names["Nearness"]().fit(rows).score(rows).tolist() == [-5, -5]

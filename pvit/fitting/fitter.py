@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from pvit.combination import Combination, Floor
-from pvit.detectors import Detector, Reference, create, fit_all, score_all
+from pvit.detector_names import DetectorName
+from pvit.detectors import Detector, Reference, create_from, fit_all, score_all
+from pvit.detectors.plugins import Plugin
 from pvit.detectors.reference import BANK_SIZE
 from pvit.errors import PvitError
 from pvit.fitting.heads import MAX_ROWS, Sample, collect
@@ -46,7 +48,7 @@ class Fitter:
     def fit(self, network: str, names: Sequence[str]) -> tuple[dict[str, Detector], dict[str, str]]:
         """The named detectors that suit the network, fitted, and for each other one the reason."""
         own, fitted = self.rows.networks[network], self._fitted.setdefault(network, {})
-        new = {name: create(name) for name in names if name not in fitted}
+        new = {n: create_from(self.root, DetectorName.parse(n)) for n in names if n not in fitted}
         reasons = {}
         for name, detector in new.items():
             if detector.needs_prior and not own.spec.prior:
@@ -71,6 +73,10 @@ class Fitter:
             if reasons:
                 raise PvitError(f"On {network}, {next(iter(reasons.values()))}")
         detectors = [self._fitted[term.network][term.detector] for term in terms]
+        for term, detector in zip(terms, detectors, strict=True):
+            outputs = self.rows.networks[term.network].outputs
+            if isinstance(detector, Plugin) and detector.probe is None and "val" in outputs:
+                detector.keep_probe(next(iter(outputs["val"])))
         if rare is None:
             return Combination(terms, detectors)
         return Combination(terms, detectors, self._floor(rare), rare.network).to(self.device)

@@ -33,7 +33,7 @@ def import_factory(name: str) -> tuple[str, Factory]:
             return name, pkgutil.resolve_name(name)
         sys.path.append(str(Path(where).parent))
         return name, runpy.run_path(where)[function]
-    except (ImportError, AttributeError, KeyError, ValueError, OSError, SyntaxError) as error:
+    except Exception as error:  # The user's file can raise anything.
         raise PvitError(f"The factory {name} cannot be imported: {error!r}") from None
 
 

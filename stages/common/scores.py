@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
-from pvit.files import fingerprint
+from pvit.detector_names import DetectorName
+from pvit.errors import PvitError
+from pvit.files import file_digest, fingerprint
 from pvit.fitting.threshold import KNOWN_SPLITS, Calibrated, calibrate
 from pvit.versioning import stable_dump
 from stages.common.catalog import Catalog
@@ -18,25 +20,35 @@ SCORING_VERSION = 2
 def _stores(catalog: Catalog, splits: Iterable[str]) -> list[str]:
     config = catalog.config
     present = [split for split in splits if split in config.splits]
-    return [catalog.store_inputs(n, split) for n in sorted(config.networks) for split in present]
+    return [catalog.store_inputs(n, split) for n in sorted(catalog.networks) for split in present]
+
+
+def _code(config: Config, detectors: Iterable[DetectorName]) -> list[str]:
+    """The digests of the user's files that these detectors are in."""
+    paths = [config.code_root / name.file for name in detectors if name.file]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise PvitError(f"The detector file {missing[0]} does not exist.")
+    return [file_digest(path) for path in paths]
 
 
 def choice_inputs(catalog: Catalog) -> str:
     config = catalog.config
-    networks = [(name, catalog.manifest(name).identity) for name in sorted(config.networks)]
+    networks = [(name, catalog.manifest(name).identity) for name in sorted(catalog.networks)]
     settings = (config.bundle.detector, config.score.bank_size, config.seed, config.guide)
     # Other groups can leave every image in its split, and still change which of them count.
     groups = config.has_train and (training_manifest(config).groups_digest, config.data.find_copies)
     stores = _stores(catalog, ("train", "val"))
-    return fingerprint(networks, stores, groups, settings, SCORING_VERSION)
+    code = _code(config, config.bundled_detectors)
+    return fingerprint(networks, stores, groups, settings, SCORING_VERSION, *code)
 
 
 def score_inputs(catalog: Catalog) -> str:
     config = catalog.config
     settings = stable_dump(config.score, exclude={"guidance"})
     stores = _stores(catalog, config.splits)
+    code = _code(config, config.listed_detectors)
     return fingerprint(
-        choice_inputs(catalog), stores, list(config.splits), settings, config.data.near
+        choice_inputs(catalog), stores, list(config.splits), settings, config.data.near, *code
     )
 
 

@@ -8,7 +8,14 @@ from stores.scores import AUTO, Row, Scores
 
 METRICS = {"fpr95": min, "auroc": max}
 NO_TABLE = "No OOD set is listed, so detection is not measured."
-LATEX_WORDS = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+LATEX_WORDS = {
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+}
 
 
 class Cell(NamedTuple):
@@ -104,7 +111,7 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return re.sub(r"[\\~^&%$#_{}]", lambda sign: LATEX_WORDS.get(sign[0], f"\\{sign[0]}"), text)
+    return re.sub(r"[\\~^&%$#_{}<>|]", lambda sign: LATEX_WORDS.get(sign[0], f"\\{sign[0]}"), text)
 
 
 def _latex_row(*cells: str) -> str:

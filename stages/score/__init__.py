@@ -20,7 +20,7 @@ from stages.common.scores import (
 )
 from stages.config import Config
 from stages.score import evaluation
-from stores.scores import AUTO, Columns, Row, Scores, write_scores
+from stores.scores import AUTO, GUIDED, Columns, Row, Scores, write_scores
 from stores.tables import write_csv
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 def run(config: Config) -> Scores:
     """Score unless the scores are current. Either way, no damaged store yields a figure."""
     catalog, workspace = Catalog(config), config.workspace
-    for name in config.networks:
+    for name in catalog.networks:
         for split in catalog.splits(config.splits):
             catalog.store(name, split).verify()
     try:
@@ -47,11 +47,13 @@ def run(config: Config) -> Scores:
 
 
 def _compute(catalog: Catalog) -> Scores:
-    from pvit.detectors import DETECTORS
+    from pvit.detectors import DETECTORS, create_from
     from pvit.fitting.auto import choose
 
     config, fitter = catalog.config, open_fitter(catalog)
     listed = list(DETECTORS) if config.score.detectors is None else config.score.detectors
+    for name in config.listed_detectors:  # Show a mistake in one before any long work.
+        create_from(config.code_root, name)
     choice = choose(fitter, config.bundle.detector, config.seed, choice_inputs(catalog))
     splits = scored_splits(config)
     columns: Columns = {}
@@ -60,7 +62,7 @@ def _compute(catalog: Catalog) -> Scores:
         columns[choice.classifier, split, AUTO] = fitter.combined_scores(combination, split)
     del combination
     detectors, left_out = {}, {}
-    for network in config.networks:
+    for network in catalog.networks:
         fitted, left_out[network] = fitter.fit(network, list(dict.fromkeys(listed)))
         detectors[network] = list(fitted)
         for split in splits:
@@ -75,8 +77,8 @@ def _compute(catalog: Catalog) -> Scores:
         "detectors": detectors,
         "left_out": left_out,
         "ood_sets": list(config.data.ood),
-        "accuracy": evaluation.accuracy(columns, config.networks),
-        "agreement": evaluation.agreement(columns, dict.fromkeys(config.trained, config.guide)),
+        "accuracy": evaluation.accuracy(columns, catalog.networks),
+        "agreement": evaluation.agreement(columns, dict.fromkeys(catalog.trained, config.guide)),
         "rows": [row for pair in table for row in evaluation.metric_rows(config, columns, *pair)],
     }
     with replacing(catalog.workspace.scores, catalog.workspace.work) as folder:
@@ -87,7 +89,7 @@ def _headline(scores: Scores, config: Config) -> dict[str, Any]:
     """The mean over the OOD sets for `auto` and the guided energies, and each accuracy."""
     headline: dict[str, Any] = {}
     for row in scores.rows:
-        if row.ood_set == "mean" and row.detector.startswith((AUTO, "pge-")):
+        if row.ood_set == "mean" and row.detector in (AUTO, *GUIDED):
             headline[row.detector] = {"auroc": row.auroc, "fpr95": row.fpr95}
     if (chosen := f"pge-{config.score.guidance}") in headline:
         headline["pge"] = headline[chosen]

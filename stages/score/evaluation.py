@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from pvit import metrics
+from pvit.errors import PvitError
 from stages.config import Config
 from stores.scores import Columns, Row
 
@@ -16,6 +17,8 @@ def metric_rows(config: Config, columns: Columns, network: str, detector: str) -
         return
     known = columns[network, "test", detector]
     unknown = [columns[network, f"ood-{name}", detector] for name in names]
+    if not all(np.isfinite(scores).all() for scores in (known, *unknown)):
+        raise PvitError(f"On {network}, {detector} gave scores that are NaN or infinite.")
     figures = [metrics.evaluate(known, scores) for scores in unknown]
     resampled = metrics.bootstrap(known, unknown, config.score.bootstrap, config.seed)
     near = [n for n, name in enumerate(names) if name in config.data.near]
