@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pvit.detectors.base import Detector
+from pvit.detectors.numerics import to_float64
 from pvit.detectors.reference import Reference
 from pvit.errors import PvitError
 from pvit.memory import is_gpu_full
@@ -86,7 +87,7 @@ class Plugin(Detector):
         if not isinstance(scores, Tensor) or scores.shape != logits.shape[:1]:
             got = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else type(scores)
             raise PvitError(f"{self.name} must return a tensor of shape (rows,), not {got}.")
-        return scores
+        return to_float64(scores)
 
     def keep_probe(self, rows: Outputs) -> None:
         self.probe = Outputs(rows.logits, rows.features, rows.prior_logits)[:PROBE_ROWS]

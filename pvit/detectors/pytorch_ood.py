@@ -124,7 +124,7 @@ def adapter(name: str) -> type[Detector]:
         raise PvitError(f"pytorch-ood:{name} needs pvit's `pytorch-ood` extra: install it.")
     from pytorch_ood import api, detector
 
-    kinds = {
+    kinds: dict[str, Any] = {
         key: kind
         for key, kind in vars(detector).items()
         if isinstance(kind, type) and issubclass(kind, api.LogitsDetector | api.FeaturesDetector)
