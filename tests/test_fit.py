@@ -137,9 +137,11 @@ def test_groups_count_once_and_calibration_images_set_the_threshold(fit, images)
 
 
 def test_a_named_detector_and_another_rate(fit, images):
-    detector = fit(images / "train", detector="energy", false_alarm_rate=0.3)
-    assert detector.manifest.choice.formula == "tiny/energy"
-    assert 0.15 < share_flagged(detector, images / "test") < 0.5
+    options = {"detector": "energy", "false_alarm_rate": 0.3, "find_copies": False}
+    detectors = [fit(images / "train", seed=seed, **options) for seed in range(8)]
+    assert detectors[0].manifest.choice.formula == "tiny/energy"
+    shares = [share_flagged(detector, images / "test") for detector in detectors]
+    assert np.mean(shares) == pytest.approx(0.3, abs=0.07), shares
 
 
 def test_a_few_bad_images_are_left_out_and_named(fit, fitted, images, tmp_path, caplog):

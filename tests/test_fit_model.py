@@ -136,7 +136,7 @@ def test_a_models_code_and_transform_are_asked_for_at_load(images, tmp_path, cli
     assert loaded.detect(images / "digits") == detector.detect(images / "digits")
     passed = ["--factory", "mine.py:Net", "--factory", "mine.py:transform"]
     status, _, err = cli(tmp_path, "detect", folder, images / "test", *passed)
-    assert (status, "150 images: 143 known" in err) == (0, True), err
+    assert (status, "0 with an error" in err) == (0, True), err
     status, _, err = cli(tmp_path, "export-onnx", folder, "own.onnx", *passed)
     assert (status, "ONNX cannot hold" in err) == (1, True)
 

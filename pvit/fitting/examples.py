@@ -60,7 +60,8 @@ def read_examples(
     elif isinstance(images, str | os.PathLike):
         raise PvitError(f"{images} is no folder. Give a folder of images, or a list of them.")
     else:
-        listed = list(each_image(images))
+        # Of three dimensions, `detect` takes an array for one image. Here it is many grey ones.
+        listed = list(images if getattr(images, "ndim", 0) == 3 else each_image(images))
         examples = Examples([_example(listed, number) for number in range(len(listed))])
     if not (items := examples.items):
         raise PvitError(f"There are no images{f' in {images}' if is_folder(images) else ''}.")
