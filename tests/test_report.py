@@ -17,9 +17,10 @@ from PIL import Image
 from pvit.metrics import auroc, roc_curve
 from stages import params, report, score
 from stages.common.catalog import Catalog
+from stages.common.groups import compare_test
 from stages.common.pages import thumbnail
 from stages.common.scores import current_scores
-from stages.report import attention, charts, figures, findings, table
+from stages.report import attention, charts, confidence, figures, findings, table
 from stages.report.results import Results
 from stores.scores import Row
 
@@ -112,8 +113,8 @@ def odd(new_workspace, images, tmp_path_factory):
 def test_the_page_has_every_section_and_leads_with_the_stored_results(reported):
     found, scores = sections(reported), load(reported).scores
     assert list(found) == [
-        *("summary", "false-alarms", "groups", "networks", "table", "distributions", "roc"),
-        *("guidances", "training", "attention", "taken-for-known", "taken-for-unknown"),
+        *("summary", "false-alarms", "confidence", "groups", "networks", "table", "distributions"),
+        *("roc", "guidances", "training", "attention", "taken-for-known", "taken-for-unknown"),
     ]
     rows = read_csv(reported.workspace.results / "metrics.csv")
     means = {row["detector"] + row["network"]: row for row in rows if row["ood_set"] == "mean"}
@@ -126,6 +127,25 @@ def test_the_page_has_every_section_and_leads_with_the_stored_results(reported):
     assert f"no OOD data. {scores.choice.reason.replace('`', '')}" in summary
     assert f"Agrees with its prior{scores.agreement['pvit']['test']:.1f}%" in words(read(reported))
     assert "ash, scale on tiny, pvit: assumes features" in words(found["table"])
+
+
+def test_the_kept_answers_are_those_of_the_bundle(reported, loaded):
+    catalog = Catalog(reported)
+    items = list(catalog.split("test").items())
+    items = [items[row] for row in compare_test(reported).counted]
+    results = loaded.detect([item.data for item in items])
+    is_correct = np.array([r.class_name == i.label for r, i in zip(results, items, strict=True)])
+    kept = np.array([result.confidence for result in results]) >= 0.9
+    assert 0 < kept.mean() < 1
+    row = f"0.9{kept.mean():.1%}{is_correct[kept].mean():.1%}"
+    assert row in words(sections(reported)["confidence"])
+
+
+def test_the_curve_drops_the_least_confident_first():
+    values = np.random.default_rng(0).permutation(200)
+    accuracies = confidence.kept_accuracy(values, values >= 50)
+    curve = dict(zip(confidence.SHARES, accuracies, strict=True))
+    assert (curve[10], curve[75], curve[80], curve[100]) == (100, 100, 93.75, 75)
 
 
 def test_the_three_tables_hold_the_figures_of_metrics_csv(reported):

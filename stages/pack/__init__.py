@@ -89,7 +89,7 @@ def _pack(config: Config, name: str, source: Several) -> None:
         _check_early(census, other, config, name)
     pack_items(items, config, name, census.total() if census else None)
     manifest = source_manifest(config, name)
-    if name == "train" or (manifest.classes and not config.has_train):
+    if len(manifest.classes) > 1 and (name == "train" or not config.has_train):
         log.info(f"{name}: the classes are {class_names.listed(manifest.classes, CLASSES_SHOWN)}.")
     if (passed_over := source.parts[0].at.passed_over).count:
         log.info(f"{name}: passed over {passed_over}.")

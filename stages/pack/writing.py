@@ -135,7 +135,8 @@ def _report(manifest: SourceManifest, config: Config, source: str) -> None:
     folder = config.workspace.shards(source)
     text = f"{source}: packed {manifest.rows:,} images"
     if not source.startswith("ood-"):
-        text += f" of {len(manifest.classes):,} classes" if manifest.classes else " without labels"
+        count = len(manifest.classes)
+        text += f" of {count:,} class{'es' * (count > 1)}" if count else " without labels"
     if source == "train":
         sizes = (f"{name} {manifest.split(folder, name).rows:,}" for name in manifest.splits)
         text += f" ({', '.join(sizes)})"
