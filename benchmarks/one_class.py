@@ -88,7 +88,10 @@ def main(
         }
         rows = []
         for split, classes in scored.items():
-            table = [list(figures(network, *own[:2], classes, n)) for n, own in enumerate(cut)]
+            table = [
+                list(figures(network, train, val, classes, known))
+                for known, (train, val, _) in enumerate(cut)
+            ]
             rows.append([task, split, *(f"{mean:.2f}" for mean in np.mean(table, axis=0))])
         groups.append(rows)
     print(f"Mean AUROC in percent, on {hardware}")

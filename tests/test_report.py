@@ -241,6 +241,7 @@ def test_with_no_ood_sets_and_no_training(copied):
     assert list(sections(config)) == [
         "summary",
         "false-alarms",
+        "confidence",
         "groups",
         "networks",
         "distributions",
@@ -336,7 +337,7 @@ def test_names_stay_text(odd):
 )
 def test_the_verdict(rows, terms, expected):
     choice = SimpleNamespace(terms=[SimpleNamespace(network="p", detector=name) for name in terms])
-    catalog = SimpleNamespace(config=SimpleNamespace(guide="p", trained=["pvit"]))
+    catalog = SimpleNamespace(config=SimpleNamespace(guide="p"), trained=["pvit"])
     said = findings.findings(Results(catalog, SimpleNamespace(rows=rows, choice=choice)))
     for finding, start in zip(said, expected, strict=True):
         assert " ".join(finding).startswith(start)

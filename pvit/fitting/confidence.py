@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.optimize import minimize
 from scipy.special import expit
 
@@ -30,7 +31,7 @@ def answers(network: NetworkRows, split: str, rows: np.ndarray) -> Answers:
         positions, start = np.arange(start, start + len(batch)), start + len(batch)
         labels = batch.arrays()["labels"].numpy(force=True)
         wanted = np.isin(positions, rows) & (labels >= 0)
-        logits = batch.logits.detach().cpu()[wanted]
+        logits = batch.logits.detach().cpu()[torch.from_numpy(wanted)]
         is_correct = logits.argmax(dim=1).numpy() == labels[wanted]
         parts.append(Answers(positions[wanted], log_odds(logits).numpy(), is_correct))
     return Answers(*map(np.concatenate, zip(*parts, strict=True)))
