@@ -23,10 +23,10 @@ from pvit.images import decode
 from pvit.metrics import auroc
 from pvit.networks.network import Network
 from pvit.networks.priors import load_prior
+from pvit.networks.source import DEFAULT_PRIOR
 from pvit.outputs import Outputs
 from pvit.preprocessing import Frame
 from pvit.terms import Term
-from stages.config import DEFAULT_PRIOR
 
 FRAMES: tuple[Frame, ...] = ("crop", "squash", "pad")
 # Each image is cut to one of these ratios of width to height, drawn at random.

@@ -25,10 +25,10 @@ from pvit.metrics import auroc
 from pvit.names import KNOWN
 from pvit.networks.network import Network
 from pvit.networks.priors import load_prior
+from pvit.networks.source import DEFAULT_PRIOR
 from pvit.outputs import Outputs
 from pvit.preprocessing import WHOLE_FRAME
 from pvit.progress import progress
-from stages.config import DEFAULT_PRIOR
 
 NEIGHBOURS = (1, 5, 50)
 # Where a class's training images are cut into `train`, `val` and those that are kept out.

@@ -1,7 +1,6 @@
 """Turn the arguments of `pipeline init` into settings."""
 
 import os
-import re
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -11,13 +10,11 @@ from typing import Any
 from pipeline.exports import expand_exports
 from pvit.detector_names import parse_sum
 from pvit.errors import PvitError
-from pvit.networks.source import Source
+from pvit.networks.source import Source, parse_prior
 from stages import params
-from stages.config import DEFAULT_PRIOR, Config
+from stages.config import Config
 from stages.fetch import DATASETS
 from stages.params import Settings
-
-LIBRARIES = ("timm", "torchvision", "transformers", "factory")
 
 
 def _located(text: str, root: Path) -> str:
@@ -58,15 +55,7 @@ def _model(model: str, root: Path) -> str:
 
 
 def _prior(text: str) -> tuple[str, Settings]:
-    """[NAME=]LIBRARY/MODEL[@WEIGHTS]. A bare name is timm's, and OWNER/REPO is transformers'."""
-    named = re.fullmatch(r"([\w.-]+)=(.+)", text)
-    model, _, weights = (named[2] if named else text).partition("@")
-    source = Source.parse(model)
-    if source.library not in LIBRARIES:
-        source = Source("transformers" if "/" in model else "timm", model)
-    model, last = str(source), re.split(r"[/:]", source.model.rstrip("/"))[-1]
-    name = re.sub(r"[^A-Za-z0-9_]+", "-", last.partition(".")[0]).strip("-_")
-    name = named[1] if named else "dinov2-s" if model == DEFAULT_PRIOR else name or "prior"
+    name, model, weights = parse_prior(text)
     return name, {"model": model} | ({"weights": weights} if weights else {})
 
 

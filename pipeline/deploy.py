@@ -28,7 +28,7 @@ BundleFolder = Annotated[
 ]
 Factory = Annotated[
     list[str] | None,
-    Option(metavar="FILE.py:FUNCTION", help="Your code that builds a prior of your own."),
+    Option(metavar="FILE.py:NAME", help="Your own model, transform or detector, if it has one."),
 ]
 
 

@@ -75,7 +75,7 @@ def print_bundle(manifest: BundleManifest, folder: Path) -> None:
         print(threshold.reason)
     print(f"Calibrated on {manifest.calibration_images:,} images for {100 * rate:g}% false alarms.")
     print(f"False alarms on `test`: {manifest.test}.")
-    if by_class := sorted(manifest.test_by_class.items(), key=lambda item: -item[1].low):
+    if len(by_class := sorted(manifest.test_by_class.items(), key=lambda item: -item[1].low)) > 1:
         rows = [(printable(name), str(alarms)) for name, alarms in by_class[:CLASSES_SHOWN]]
         print()
         print_table(["class", "false alarms"], [rows], left=2)

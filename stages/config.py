@@ -16,10 +16,10 @@ from pydantic import (
 
 from pvit.detector_names import DetectorName, parse_list, parse_sum
 from pvit.errors import PvitError
+from pvit.networks.source import DEFAULT_PRIOR
 from pvit.versioning import Added
 from stores.workspace import Workspace
 
-DEFAULT_PRIOR = "timm/vit_small_patch14_dinov2.lvd142m"
 RESERVED_NAMES = ("pvit", "viper", "auto", "mean", "mean-near", "mean-far")
 
 

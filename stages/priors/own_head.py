@@ -63,7 +63,7 @@ def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str
                 f"The prior {name} has no head for {which}. Give training images, so that one "
                 f"is fitted, or name its classes in priors.{name}.classes."
             )
-        log.info("%s has no head for these %d classes, so one is fitted.", name, len(wanted))
+        log.info("%s has no head for your classes, so one is fitted.", name)
         return []
     keep_classes(network, own, wanted if config.has_train else own)
     kept = len(network.spec.classes)

@@ -12,12 +12,13 @@ from pvit.hardware import Hardware
 from pvit.networks.architectures import build
 from pvit.networks.network import Network
 from pvit.networks.priors import load_prior
+from pvit.networks.source import DEFAULT_PRIOR
 from pvit.networks.spec import NetworkSpec, PriorToken
 from pvit.networks.vit import ViTBody
 from pvit.outputs import Head
 from pvit.preprocessing import Preprocessing
 from stages.common.catalog import Catalog, fitted_frame
-from stages.config import DEFAULT_PRIOR, Config
+from stages.config import Config
 from stages.train.batches import Batches
 
 log = logging.getLogger(__name__)
