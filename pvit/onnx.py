@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pvit.bundle.detecting import Bundle, nan_unless_finite
+from pvit.bundle.format import BundleManifest
 from pvit.bundle.loading import load
 from pvit.calibration import p_values
 from pvit.errors import PvitError
@@ -53,13 +54,15 @@ def export(
         raise PvitError("Export to ONNX needs pvit's `onnx` extra: install it.")
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-    bundle = load(path, "cpu", "float32", factories)
-    graph, wanted = _Graph(bundle).eval(), bundle.group.preprocessings
-    if any(each.transform_mode for each in wanted):
+    manifest = BundleManifest.open(Path(path))
+    specs = (manifest.network(Path(path), name).spec for name in manifest.networks)
+    if any(spec.preprocessing.transform_mode for spec in specs):
         raise PvitError(
             "This bundle prepares images with your own Python function, which ONNX cannot hold. "
             "Fit it with a transform of torchvision's Resize, CenterCrop, ToTensor and Normalize."
         )
+    bundle = load(path, "cpu", "float32", factories)
+    graph, wanted = _Graph(bundle).eval(), bundle.group.preprocessings
     if sum(tensor.nbytes for tensor in (*graph.parameters(), *graph.buffers())) > MAX_BYTES:
         raise PvitError("This bundle is past the 2 GiB of an ONNX file. Lower score.bank_size.")
     names = ["images"] if len(wanted) == 1 else [f"images_{n}" for n in range(len(wanted))]

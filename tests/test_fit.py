@@ -9,7 +9,7 @@ from bundles import close, contents, load, scores_of
 from conftest import run_stages
 from PIL import Image
 from test_copies import write_scenes
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -91,6 +91,8 @@ def test_save_replaces_only_a_bundle(fitted, images, tmp_path):
     for target in (tmp_path / "detector", tmp_path / "detector/notes.txt", tmp_path):
         with pytest.raises(pvit.PvitError, match="is not replaced"):
             fitted.save(target)
+    with pytest.raises(pvit.PvitError, match="is no folder"):
+        fitted.save(tmp_path / "detector/notes.txt/inner")
     assert contents(tmp_path) == before
 
 
@@ -166,6 +168,7 @@ def test_a_few_bad_images_are_left_out_and_named(fit, fitted, images, tmp_path, 
         (lambda root, paths: ((paths,), {"calibration": paths}), "no copy among `images`"),
         (lambda root, paths: ((paths,), {"false_alarm_rate": 5}), "between 0 and 1"),
         (lambda root, paths: ((paths,), {"transform": print}), "serves your `model`"),
+        (lambda root, paths: ((paths,), {"detector": dict}), "is text"),
         (lambda root, paths: ((paths,), {"detector": "kn"}), "Did you mean 'knn'"),
     ],
 )
@@ -173,3 +176,44 @@ def test_bad_input_is_named(fit, images, make, fault):
     arguments, options = make(images, listed(images / "train")[0])
     with pytest.raises(pvit.PvitError, match=fault):
         fit(*arguments, **options)
+
+
+@pytest.fixture
+def without_d0(images, tmp_path):
+    return shutil.copytree(images / "test", tmp_path / "some", ignore=lambda *_: ["d0"])
+
+
+def test_each_dataset_names_its_own_labels(fit, images, without_d0):
+    joined = fit(ConcatDataset([ImageFolder(images / "train"), ImageFolder(without_d0)]))
+    paths, labels = (
+        a + b for a, b in zip(listed(images / "train"), listed(without_d0), strict=True)
+    )
+    expected = fit([Image.open(path) for path in paths], labels)
+    assert joined.detect(images / "digits") == expected.detect(images / "digits")
+
+
+def test_a_sampler_a_target_transform_and_a_mapping_of_classes(fit, images):
+    folder, later = ImageFolder(images / "train"), range(320, 480)
+    assert fit(DataLoader(folder, sampler=SubsetRandomSampler(later))).classes == ["d4", "d5"]
+    renumbered = Subset(ImageFolder(images / "train", target_transform=lambda n: n - 4), later)
+    assert fit(renumbered).classes == ["0", "1"]
+    for classes in ({0: "four", 1: "five"}, {"five": 1, "four": 0}):
+        assert fit(renumbered, classes=classes).detect(folder[330][0]).class_name == "four"
+
+
+def test_a_generator_may_reuse_its_buffer(fit, images):
+    def frames(buffer):
+        for path in listed(images / "train")[0]:
+            buffer[:] = Image.open(path)
+            yield buffer
+
+    assert len(fit(frames(np.empty((8, 8), np.uint8))).calibration) == 48
+
+
+def test_a_dataset_that_needs_its_transform_is_refused(fit, images):
+    class Own(ImageFolder):
+        def __getitem__(self, row):
+            return super().__getitem__(row)[0].float(), 0
+
+    with pytest.raises(pvit.PvitError, match="once its `transform` is set aside"):
+        fit(Own(images / "train", transforms.ToTensor()))

@@ -2,6 +2,7 @@
 
 import copy
 import runpy
+import shutil
 
 import numpy as np
 import pytest
@@ -113,7 +114,7 @@ def test_labels_classes_and_datasets(small, images):
         assert_same_answers(detector, small, PLAIN, images)
         assert detector.manifest.confidence.images == 0
         assert detector.manifest.choice.rare is None
-    with pytest.raises(pvit.PvitError, match="'d0' is none of the model's 6 outputs"):
+    with pytest.raises(pvit.PvitError, match="'d[012]' is none of the model's 6 outputs"):
         pvit.fit(paths[:240], labels[:240], transform=PLAIN, **options)
 
 
@@ -141,9 +142,35 @@ def test_a_models_code_and_transform_are_asked_for_at_load(images, tmp_path, cli
     assert (status, "ONNX cannot hold" in err) == (1, True)
 
 
-def test_a_final_softmax_keeps_the_answers(small, images):
-    model = nn.Sequential(small, nn.LogSoftmax(dim=1))
-    assert_same_answers(fit(images, model), model, PLAIN, images)
+@pytest.mark.parametrize("last", [nn.Softmax, nn.LogSoftmax])
+def test_a_final_softmax_keeps_the_answers_and_their_probabilities(small, images, last):
+    model, paths = nn.Sequential(small, last(dim=1)), listed(images / "test")[0]
+    detector = fit(images, model, calibration=paths)
+    assert_same_answers(detector, model, PLAIN, images)
+    expected = logits_of(small, PLAIN, map(Image.open, paths)).softmax(dim=1).amax(dim=1)
+    assert [each.confidence for each in detector.detect(paths)] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("classes", [None, [f"d{n}" for n in range(6)], list("uvwxyz")])
+def test_calibration_labels_are_read_by_name_whatever_the_images_are(
+    small, images, tmp_path, classes
+):
+    some = shutil.copytree(images / "test", tmp_path / "some", ignore=lambda *_: ["d0"])
+    options = {"model": small, "transform": PLAIN, "classes": classes, "device": "cpu"}
+    paths, labels = listed(some)
+    numbered = (paths, [int(label[1]) for label in labels])
+    expected = pvit.fit(listed(images / "train")[0], calibration=numbered, **options).manifest
+    assert expected.confidence.images == 125
+    for calibration in (some, ImageFolder(some)):
+        found = pvit.fit(ImageFolder(images / "train"), calibration=calibration, **options).manifest
+        assert found.confidence.bias == pytest.approx(expected.confidence.bias, abs=1e-3)
+
+
+def test_a_model_that_keeps_activations_works_and_a_scripted_one_is_refused(small, images):
+    small.kept = small(torch.rand(4, 3, 8, 8))
+    assert_same_answers(fit(images, small), nn.Sequential(*small), PLAIN, images)
+    with pytest.raises(pvit.PvitError, match="TorchScript"):
+        fit(images, torch.jit.trace(small.eval(), torch.rand(2, 3, 8, 8)))
 
 
 def test_a_timm_model_loads_and_exports_with_no_code(images, tmp_path, cli):

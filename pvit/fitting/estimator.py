@@ -85,7 +85,9 @@ class EmbeddingDetector(OutlierMixin, BaseEstimator):
         seed, none = self.random_state or 0, [None] * len(X)
         labels = [KNOWN] * len(X) if y is None else one_each(np.asarray(y), len(X), "labels")
         if None in labels:
-            raise PvitError("Some rows have no label. Give one for each row, or none at all.")
+            raise PvitError(
+                "Some labels are missing or -1. Give only known rows, with a class each."
+            )
         names = none if groups is None else one_each(groups, len(X), "groups")
         known = [
             Known(content_digest(row.tobytes()), str(label), None if name is None else str(name))

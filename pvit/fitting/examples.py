@@ -1,9 +1,8 @@
 """The images and labels that `fit` is given: a folder, a list, an array or a torch Dataset."""
 
-import copy
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from numbers import Real
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset
 
 from pvit.errors import PvitError
 from pvit.files import content_digest
+from pvit.fitting.datasets import Stored, stored_rows
 from pvit.folders import walk
 from pvit.images import UnreadableImage, decode, read_file
 from pvit.inputs import batches, decodable, each_image, is_folder, path_of
@@ -42,7 +42,7 @@ class Example(NamedTuple):
 class Examples(NamedTuple):
     items: list[Example]
     class_names: Sequence[str] | None = None
-    """A Dataset's own names for its integer labels."""
+    """A Dataset's classes, in the order of its integer labels."""
     transform: Any = None
     """The transform that was taken off a Dataset."""
 
@@ -56,12 +56,14 @@ def read_examples(
             raise PvitError("With labels or groups, give a list of the images, not their folder.")
         examples = _from_folder(os.fspath(images), class_depth)
     elif isinstance(images, Dataset | DataLoader):
-        examples = _from_dataset(images.dataset if isinstance(images, DataLoader) else images)
+        examples = _from_dataset(images)
     elif isinstance(images, str | os.PathLike):
         raise PvitError(f"{images} is no folder. Give a folder of images, or a list of them.")
     else:
         # Of three dimensions, `detect` takes an array for one image. Here it is many grey ones.
-        listed = list(images if getattr(images, "ndim", 0) == 3 else each_image(images))
+        each: Any = images if getattr(images, "ndim", 0) == 3 else each_image(images)
+        # A generator may reuse its buffer, so its arrays are copied.
+        listed = list(each if hasattr(each, "__len__") else map(decodable, each))
         examples = Examples([_example(listed, number) for number in range(len(listed))])
     if not (items := examples.items):
         raise PvitError(f"There are no images{f' in {images}' if is_folder(images) else ''}.")
@@ -74,17 +76,31 @@ def read_examples(
     return examples._replace(items=_readable(items))
 
 
-def named(items: list[Example], names: Sequence[str] | None) -> list[Example]:
-    """With each label as text. An integer is a position in `names`, if there are any."""
+def class_list(classes: Any) -> list[str] | None:
+    """From a sequence, or from a mapping between numbers and names in either direction."""
+    if isinstance(classes, Mapping):
+        numbered = dict(classes) if 0 in classes else {n: name for name, n in classes.items()}
+        if set(numbered) != set(range(len(classes))):
+            raise PvitError("`classes` must be a list, or map the numbers from 0 to names or back.")
+        classes = [numbered[number] for number in range(len(numbered))]
+    return None if classes is None else [class_name(str(name)) for name in classes]
 
-    def text(label: Label | None) -> str | None:
-        if isinstance(label, int) and names is not None:
-            if not 0 <= label < len(names):
-                raise PvitError(f"The label {label} is no position among {len(names)} classes.")
-            return str(names[label])
-        return None if label is None else str(label)
 
-    return [item._replace(label=text(item.label)) for item in items]
+def named(
+    items: list[Example], classes: list[str] | None, own: Sequence[str] | None
+) -> list[Example]:
+    """`classes` name integer labels by position. They also rename a Dataset's `own` classes."""
+    renames = own and classes and len(own) == len(classes) and set(own) != set(classes)
+    names = dict(zip(own or (), classes or (), strict=True)) if renames else {}
+
+    def name(label: Label | None) -> Label | None:
+        if not (isinstance(label, int) and classes):
+            return names.get(str(label), label)
+        if not 0 <= label < len(classes):
+            raise PvitError(f"The label {label} is no position among {len(classes)} classes.")
+        return classes[label]
+
+    return [item._replace(label=name(item.label)) for item in items]
 
 
 def one_each(values: Any, count: int, name: str) -> list[Label | None]:
@@ -124,33 +140,17 @@ def _from_folder(folder: str, depth: int) -> Examples:
 
 
 def _from_dataset(dataset: Any) -> Examples:
-    plain, inner = _without_transform(dataset)
-    rows = list(plain) if isinstance(plain, IterableDataset) else plain
-
-    def pair(number: int) -> Sequence[Any]:
-        row = rows[number]
-        return (*row, None) if isinstance(row, tuple | list) else (row, None)
-
-    def example(number: int) -> Example:
-        image, label = pair(number)[:2]
+    def example(number: int, stored: Stored, row: int) -> Example:
+        image, label = stored.pair(row)
+        label = _label(label)
+        if isinstance(label, int) and stored.classes and 0 <= label < len(stored.classes):
+            label = stored.classes[label]
         name = path_of(image) or f"image {number}"
-        return Example(lambda: decodable(pair(number)[0]), name, _label(label))
+        return Example(lambda: decodable(stored.pair(row)[0]), name, label)
 
-    items = [example(number) for number in progress("Reading labels", range(len(rows)))]
-    return Examples(items, getattr(inner, "classes", None), getattr(inner, "transform", None))
-
-
-def _without_transform(dataset: Any) -> tuple[Any, Any]:
-    """A copy that gives the images as they are stored; and the data set that holds them."""
-    plain = copy.copy(dataset)
-    if isinstance(dataset, Subset):
-        plain.dataset, dataset = _without_transform(dataset.dataset)
-    elif isinstance(dataset, ConcatDataset):
-        parts = [_without_transform(part) for part in dataset.datasets]
-        plain.datasets, dataset = [part[0] for part in parts], parts[0][1]
-    elif getattr(dataset, "transform", None) is not None:
-        plain.transform = lambda image: image
-    return plain, dataset
+    rows = stored_rows(dataset)
+    items = [example(number, *row) for number, row in enumerate(progress("Reading labels", rows))]
+    return Examples(items, rows[0][0].classes, rows[0][0].transform) if rows else Examples([])
 
 
 def _digest(image: Any) -> str | UnreadableImage:
@@ -176,7 +176,7 @@ def _readable(items: list[Example]) -> list[Example]:
         if not isinstance(digest, str):
             faults.append(f"{item.name}: {digest}")
         elif labelled and item.label is None:
-            faults.append(f"{item.name}: it has no class")
+            faults.append(f"{item.name}: its label is missing or -1")
         else:
             kept.append(item._replace(digest=digest))
     if faults:

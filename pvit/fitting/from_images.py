@@ -15,11 +15,11 @@ from pvit.errors import PvitError
 from pvit.fitting.assembly import assemble
 from pvit.fitting.auto import choose
 from pvit.fitting.cut import Known, group_images, new_rows, shuffle_key
-from pvit.fitting.examples import Example, named, read_examples
+from pvit.fitting.examples import Example, Examples, class_list, named, read_examples
 from pvit.fitting.fitter import Fitter
 from pvit.fitting.in_memory import Part, cut_parts, head_for, outputs_by_split
 from pvit.fitting.own_head import keep_classes, label_outputs
-from pvit.fitting.rows import NetworkRows, Rows
+from pvit.fitting.rows import NetworkRows, Rows, SplitRows
 from pvit.fitting.splits import USUAL_SHARE, Splitter
 from pvit.hardware import Hardware
 from pvit.images import UnreadableImage, decode
@@ -46,7 +46,7 @@ def fit(
     *,
     model: nn.Module | None = None,
     transform: Transform | None = None,
-    classes: Sequence[str] | None = None,
+    classes: Any = None,
     calibration: Any = None,
     groups: Any = None,
     priors: str | Sequence[str] | None = None,
@@ -85,15 +85,17 @@ def fit(
     _check_arguments(
         model, transform, priors or image_size, calibration is not None or new_to_model
     )
-    source = read_examples(images, labels, groups, class_depth)
-    training, unseen = source.items, _calibration_images(calibration, class_depth)
-    if training[0].label is None:
-        unseen = [item._replace(label=None) for item in unseen]
+    if not isinstance(detector, str):
+        raise PvitError('`detector` is text, such as "knn(k=5)" or "mine.py:Nearness".')
+    source, classes = read_examples(images, labels, groups, class_depth), class_list(classes)
+    held_out = _calibration_images(calibration, class_depth)
+    training, unseen = (
+        named(each.items, classes, source.class_names) for each in (source, held_out)
+    )
     if model is None:
-        classes = source.class_names if classes is None else classes
-        training, unseen = named(training, classes), named(unseen, classes)
-    names = _class_names(training, unseen)
-    if model is None:
+        if training[0].label is None:
+            unseen = [item._replace(label=None) for item in unseen]
+        names = _class_names(training, unseen)
         networks = _load_priors(priors or DEFAULT_PRIOR, image_size, names)
     elif (transform := transform or source.transform) is None:
         raise PvitError("Give `transform=`: your function from a PIL image to the model's input.")
@@ -104,17 +106,19 @@ def fit(
 
     training.sort(key=lambda item: shuffle_key(seed, item.digest))
     items, parts = training + unseen, _split(training, unseen, find_copies, false_alarm_rate, seed)
-    features, given = _features(networks, hardware, items), [item.label for item in items]
+    features = _features(networks, hardware, items)
     if model is None:
         position = {name: number for number, name in enumerate(names)}
-        truth = np.array([position.get(str(label or KNOWN), -1) for label in given])
+        truth = np.array([position.get(_class_of(item), -1) for item in items])
     else:
-        truth = label_outputs(networks[MODEL], features[MODEL], given, len(training))
+        given, orders = [item.label for item in items], [source.class_names, held_out.class_names]
+        truth = label_outputs(networks[MODEL], features[MODEL], given, len(training), orders)
     splits = {name: part.rows(truth) for name, part in parts.items()}
-    if model is not None and given[0] is None:
+    if model is not None and training[0].label is None:
         # The model's answers stand in for labels in the fit. They cannot show a rare class.
-        splits["train"] = splits["train"]._replace(counted=np.empty(0, int))
-        truth = np.where(np.isin(np.arange(len(items)), parts["train"].members), truth, -1)
+        members = parts["train"].members
+        truth[members] = networks[MODEL].head(features[MODEL][members]).argmax(dim=1).numpy()
+        splits["train"] = SplitRows(truth[members], np.empty(0, int))
     rows = Rows(
         names,
         splits,
@@ -146,12 +150,12 @@ def _check_arguments(model: Any, transform: Any, for_priors: Any, has_unseen: bo
         )
 
 
-def _calibration_images(calibration: Any, class_depth: int) -> list[Example]:
+def _calibration_images(calibration: Any, class_depth: int) -> Examples:
     if calibration is None:
-        return []
+        return Examples([])
     is_pair = isinstance(calibration, tuple) and len(calibration) == 2
     images, labels = calibration if is_pair else (calibration, None)
-    return read_examples(images, labels, None, class_depth).items
+    return read_examples(images, labels, None, class_depth)
 
 
 def _class_names(training: list[Example], unseen: list[Example]) -> list[str]:

@@ -1,7 +1,8 @@
 """A head that came with its network: match its outputs to the labels, and check that it works."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from pvit.errors import PvitError
 from pvit.fitting.heads import Sample
 from pvit.networks.network import Network
 
+# With fewer calibration images, a weak model could look no better than chance.
+ENOUGH_TO_CHECK = 100
+
 
 def keep_classes(network: Network, own: list[str], wanted: list[str]) -> None:
     """Cut the head, whose outputs `own` names, down to `wanted`. A whole head keeps its order."""
@@ -22,38 +26,45 @@ def keep_classes(network: Network, own: list[str], wanted: list[str]) -> None:
 
 
 def label_outputs(
-    network: Network, features: Tensor, labels: Sequence[int | str | None], training: int
+    network: Network,
+    features: Tensor,
+    labels: Sequence[int | str | None],
+    training: int,
+    orders: Iterable[Sequence[str] | None],
 ) -> np.ndarray:
     """Each label as the number of an output of the user's model; -1 for none.
 
-    The first `training` images check the model. If they have no labels, its answers stand in.
+    The first `training` images and the rest are read apart, since one may have numbers and the
+    other names. `orders` are Datasets' classes, which may be the model's order too.
     """
     predicted, own = network.head(features).argmax(dim=1).numpy(), network.spec.classes
-    if labels[0] is None:
-        return predicted
-    distinct = {label for label in labels if label is not None}
-    orders: list[dict[int | str, int]] = [{name: row for row, name in enumerate(own)}]
-    orders[0] |= {row: row for row in range(len(own))}
-    # Where the outputs have no names, ImageFolder has most likely numbered the sorted folders.
-    if own == [str(row) for row in range(len(own))] and len(distinct) == len(own):
-        orders.append({label: row for row, label in enumerate(sorted(distinct, key=str))})
-    readings = [
-        np.array([-1 if label is None else order[label] for label in labels])
-        for order in orders
-        if distinct <= order.keys()
-    ]
-    if not readings:
-        raise PvitError(
-            f"The label {min(distinct - orders[0].keys(), key=str)!r} is none of the model's "
-            f"{len(own)} outputs. Name those in their order with `classes=`."
-        )
-    truth = max(readings, key=lambda reading: int((reading == predicted).sum()))
-    if not distinct <= orders[0].keys():
-        own = [str(label) for label in orders[1]]
-    sample = Sample(features[:training].numpy(), truth[:training])
-    advice = "Check `transform`, and the order of `classes`."
-    check_accuracy(network, own, sample, "The model", "`classes`", advice, kept=own)
+    candidates = [own]
+    if own == [str(row) for row in range(len(own))]:
+        # With no names for the outputs, ImageFolder has most likely numbered the sorted folders.
+        folders = sorted({label for label in labels if isinstance(label, str)})
+        candidates += [list(each) for each in (*orders, folders) if each and len(each) == len(own)]
+    truth = np.full(len(labels), -1)
+    for rows, least in ((range(training), 1), (range(training, len(labels)), ENOUGH_TO_CHECK)):
+        if not (labelled := [row for row in rows if labels[row] is not None]):
+            continue
+        readings = [(order, _numbers([labels[n] for n in labelled], order)) for order in candidates]
+        if not (whole := [each for each in readings if each[1].min() >= 0]):
+            raise PvitError(
+                f"The label {labels[labelled[readings[0][1].argmin()]]!r} is none of the model's "
+                f"{len(own)} outputs. Name those in their order with `classes=`."
+            )
+        order, truth[labelled] = max(whole, key=lambda each: (each[1] == predicted[labelled]).sum())
+        if len(labelled) >= least:
+            sample = Sample(features[labelled].numpy(), truth[labelled])
+            advice = "Check `transform`, and the order of `classes`."
+            check_accuracy(network, order, sample, "The model", "`classes`", advice, kept=order)
     return truth
+
+
+def _numbers(labels: Sequence[int | str | None], order: list[str]) -> np.ndarray:
+    position: dict[Any, int] = {name: row for row, name in enumerate(order)}
+    position |= {row: row for row in range(len(order))}
+    return np.array([position.get(label, -1) for label in labels])
 
 
 def check_accuracy(

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @torch.no_grad()
 def network_from(
-    model: nn.Module, transform: Transform, example: Image.Image, classes: Sequence[str] | None
+    model: nn.Module, transform: Transform, example: Image.Image, classes: list[str] | None
 ) -> Network:
     """The model is copied, and never changed. Without `classes`, numbers name its outputs."""
     if not isinstance(model, nn.Module):
@@ -36,7 +36,14 @@ def network_from(
     model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
-    whole = copy.deepcopy(model).cpu().float().eval()
+    if isinstance(model, torch.jit.ScriptModule):
+        raise PvitError(
+            "A TorchScript model hides its layers. Give the module that it was made from."
+        )
+    # A model may keep activations from its last pass, which cannot be copied with their graph.
+    kept = (value for layer in model.modules() for value in vars(layer).values())
+    detached = {id(each): each.detach().clone() for each in kept if isinstance(each, Tensor)}
+    whole = copy.deepcopy(model, detached).cpu().float().eval()
     example, pixels, logits = _trial(whole, transform, example)
     spec = NetworkSpec(
         library="factory",
@@ -56,9 +63,11 @@ def network_from(
         )
         cut = []
     head = take_head(body, cut) or Head(torch.eye(count), torch.zeros(count))
-    spec = (named or spec).model_copy(update={"cut": cut, "width": head.weight.shape[1]})
+    probabilities = not cut and logits.min() >= 0 and abs(float(logits.sum()) - 1) < 1e-4
+    changes = {"cut": cut, "width": head.weight.shape[1], "probabilities": bool(probabilities)}
+    spec = (named or spec).model_copy(update=changes)
     network = Network(spec, body, factories)
-    names = [str(name) for name in (range(count) if classes is None else classes)]
+    names = classes or [str(number) for number in range(count)]
     if not len(names) == len(set(names)) == count:
         raise PvitError(f"`classes` must name each of the model's {count} outputs once.")
     network.set_head(head, names)

@@ -102,6 +102,8 @@ class Network(nn.Module):
     def outputs(self, features: Tensor, prior_logits: Tensor | None = None) -> Outputs:
         """The head works in float32, whatever the body's precision."""
         features = features.reshape(-1, self.spec.width).float()  # A model may squeeze one image.
+        if self.spec.probabilities:
+            features = features.clamp_min(1e-30).log()
         logits = nn.functional.linear(features, self.weight, self.bias)
         return Outputs(logits, features, prior_logits)
 

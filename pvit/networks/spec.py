@@ -1,14 +1,14 @@
 """The JSON that rebuilds a network offline. Reading it needs no torch."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from pvit.files import file_digest, fingerprint
 from pvit.manifest import Manifest, StaleError
 from pvit.preprocessing import Preprocessing
-from pvit.versioning import stable_dump
+from pvit.versioning import Added, stable_dump
 
 WEIGHTS_FILE = "weights.safetensors"
 
@@ -38,6 +38,8 @@ class NetworkSpec(BaseModel):
     prior: str | None = None
     """The name of the network whose logits come with this one's outputs."""
     token: PriorToken | None = None
+    probabilities: Annotated[bool, Added(was=False)] = False
+    """Whether the body ends in a softmax. The features are then the logarithms of its output."""
 
 
 class NetworkManifest(Manifest):
