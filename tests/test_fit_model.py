@@ -114,7 +114,7 @@ def test_labels_classes_and_datasets(small, images):
         assert_same_answers(detector, small, PLAIN, images)
         assert detector.manifest.confidence.images == 0
         assert detector.manifest.choice.rare is None
-    with pytest.raises(pvit.PvitError, match="'d[012]' is none of the model's 6 outputs"):
+    with pytest.raises(pvit.PvitError, match=r"'d[012]' is none of the model's 6 outputs"):
         pvit.fit(paths[:240], labels[:240], transform=PLAIN, **options)
 
 
