@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from pvit.detector_names import PYTORCH_OOD, DetectorName
-from pvit.detectors import gaussian, geometry, guided, logits, neighbours, shaping, smoothed, vim
+from pvit.detectors import gaussian, geometry, guided, logits, neighbours, shaping, vim
 from pvit.detectors.base import Detector, Unsuitable
 from pvit.detectors.plugins import Plugin, as_plugin, class_in_file
 from pvit.detectors.pytorch_ood import adapter
@@ -43,9 +43,9 @@ DETECTORS: dict[str, type[Detector]] = {
         shaping.Scaled,
         geometry.BoundaryDistance,
         geometry.CollapseProximity,
-        smoothed.ShrunkMahalanobis,
-        smoothed.ShrunkRelativeMahalanobis,
-        smoothed.MeanNeighbour,
+        gaussian.ShrunkMahalanobis,
+        gaussian.ShrunkRelativeMahalanobis,
+        neighbours.MeanNeighbour,
     )
 }
 

@@ -26,8 +26,8 @@ class Detector(nn.Module):
     """Gives one confidence a row: higher means more in-distribution.
 
     A subclass keeps each constructor argument as an attribute of the same name, and defines
-    `forward`. If it learns, it lists its tensors in `fitted` and the statistics that it reads in
-    `statistics`, and returns those tensors from `learn`. They are kept as float32 buffers.
+    `forward` or `score_rows`. If it learns, it lists the statistics that it reads in `statistics`,
+    and the tensors that `learn` returns in `fitted`. Those are kept as float32 buffers.
     If a statistic is `large`, both `learn` and `forward` get very wide features projected.
 
     In the formulas `z` is the feature, `l = Wz + b` the logits, `c = argmax l`,
@@ -59,6 +59,10 @@ class Detector(nn.Module):
         self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
     ) -> Tensor:
         """Scores (N,) of float32 rows, with no checks and no blocks: what ONNX export traces."""
+        return self.score_rows(Outputs(logits, features, prior_logits))
+
+    def score_rows(self, rows: Outputs) -> Tensor:
+        """`forward`, with its three arguments as one."""
         raise NotImplementedError
 
     def learn(self, reference: Reference) -> dict[str, Tensor]:

@@ -13,6 +13,9 @@ from pvit.detectors.base import Detector, Unsuitable
 from pvit.detectors.numerics import to_float64, unit
 from pvit.detectors.reference import Reference
 from pvit.detectors.statistics import Moments, UnitMoments
+from pvit.outputs import Outputs
+
+SHRINKAGE = 0.3
 
 
 def variance_floor(covariance: Tensor, freedom: int, noise: float) -> float:
@@ -42,10 +45,8 @@ class Gaussian(Detector):
     centre: Tensor
 
     def centred(self, features: Tensor) -> Tensor:
-        features = to_float64(features)
-        return (unit(features) if UnitMoments in self.statistics else features) - to_float64(
-            self.centre
-        )
+        features, centre = to_float64(features), to_float64(self.centre)
+        return (unit(features) if UnitMoments in self.statistics else features) - centre
 
 
 class Mahalanobis(Gaussian):
@@ -74,10 +75,8 @@ class Mahalanobis(Gaussian):
         freedom = moments.rows - len(moments.class_means)
         return whitening(covariance, variance_floor(moments.pooled, freedom, moments.noise))
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        whitened = self.centred(features) @ to_float64(self.whitener)
+    def score_rows(self, rows: Outputs) -> Tensor:
+        whitened = self.centred(rows.features) @ to_float64(self.whitener)
         means = to_float64(self.means)
         closeness = (whitened @ means.T - 0.5 * means.square().sum(1)).amax(1)
         return 2 * closeness - whitened.square().sum(1)
@@ -105,11 +104,9 @@ class RelativeMahalanobis(Mahalanobis):
         background = self.whiten(moments.total, moments)
         return super().learn(reference) | {"background": background}
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        overall = (self.centred(features) @ to_float64(self.background)).square().sum(1)
-        return overall + super().forward(logits, features)
+    def score_rows(self, rows: Outputs) -> Tensor:
+        overall = (self.centred(rows.features) @ to_float64(self.background)).square().sum(1)
+        return overall + super().score_rows(rows)
 
 
 class UnitRelativeMahalanobis(RelativeMahalanobis):
@@ -117,6 +114,27 @@ class UnitRelativeMahalanobis(RelativeMahalanobis):
 
     name = "rmds++"
     statistics = (UnitMoments,)
+
+
+class ShrunkMahalanobis(Mahalanobis):
+    """`mahalanobis` with 0.3 of the mean variance added to every direction.
+
+    The plain form magnifies the directions of least variance, which with few rows are noise.
+    """
+
+    name = "mahalanobis-shrunk"
+
+    @staticmethod
+    def whiten(covariance: Tensor, moments: Moments) -> Tensor:
+        variances, directions = torch.linalg.eigh(covariance)
+        added = max(SHRINKAGE * float(variances.mean()), moments.noise)
+        return (directions / (variances.clamp_min(0) + added).sqrt()).float()
+
+
+class ShrunkRelativeMahalanobis(ShrunkMahalanobis, RelativeMahalanobis):
+    """`rmds` with both covariances shrunk as in `mahalanobis-shrunk`."""
+
+    name = "rmds-shrunk"
 
 
 class SingleGaussian(Gaussian):
@@ -136,7 +154,5 @@ class SingleGaussian(Gaussian):
         floor = variance_floor(moments.total, moments.rows - 1, moments.noise)
         return {"centre": moments.mean, "whitener": whitening(moments.total, floor)}
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        return -(self.centred(features) @ to_float64(self.whitener)).square().sum(1)
+    def score_rows(self, rows: Outputs) -> Tensor:
+        return -(self.centred(rows.features) @ to_float64(self.whitener)).square().sum(1)

@@ -7,10 +7,12 @@ from pvit.detectors.base import Detector
 from pvit.detectors.numerics import TINY, length, to_float64
 from pvit.detectors.reference import Reference
 from pvit.detectors.statistics import Mean
+from pvit.outputs import Outputs
 
 
 class HeadGeometry(Detector):
     needs_fit = True
+    needs_classes = True
     statistics = (Mean,)
     fitted = ("weight", "mean")
 
@@ -29,40 +31,35 @@ class BoundaryDistance(HeadGeometry):
     """
 
     name = "fdbd"
-    needs_classes = True
 
     def learn(self, reference: Reference) -> dict[str, Tensor]:
         state = super().learn(reference)
         # Only differences matter, and centred weights lose less to rounding.
         return state | {"weight": state["weight"] - state["weight"].mean(0)}
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        top, winner = logits.max(1)
+    def score_rows(self, rows: Outputs) -> Tensor:
+        top, winner = rows.logits.max(1)
         squares = self.weight.square().sum(1)
         sums = squares[winner][:, None] + squares
         gaps = sums - 2 * self.weight[winner] @ self.weight.T
         # A class has no boundary with itself, nor with one of the same weights.
         gaps = torch.where(gaps > 1e-5 * sums, gaps, torch.inf)
-        distances = ((top[:, None] - logits) / gaps.sqrt()).sum(1) / max(len(self.weight) - 1, 1)
-        return to_float64(distances) / to_float64(length(features - self.mean)).clamp_min(TINY)
+        boundaries = max(len(self.weight) - 1, 1)
+        distances = ((top[:, None] - rows.logits) / gaps.sqrt()).sum(1) / boundaries
+        return to_float64(distances) / to_float64(length(rows.features - self.mean)).clamp_min(TINY)
 
 
 class CollapseProximity(HeadGeometry):
     """`w_c · (z − m) / ‖z − m‖ + α‖z‖₁` (Liu and Qin, arXiv 2311.01479)."""
 
     name = "nci"
-    needs_classes = True
 
     def __init__(self, alpha: float = 1e-4) -> None:
         super().__init__()
         self.require(alpha >= 0, "alpha must not be negative")
         self.alpha = alpha
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        centred = features - self.mean
-        along = (self.weight[logits.argmax(1)] * centred).sum(1) / length(centred).clamp_min(TINY)
-        return to_float64(along) + self.alpha * to_float64(features.abs().sum(1))
+    def score_rows(self, rows: Outputs) -> Tensor:
+        centred, weight = rows.features - self.mean, self.weight[rows.logits.argmax(1)]
+        along = (weight * centred).sum(1) / length(centred).clamp_min(TINY)
+        return to_float64(along) + self.alpha * to_float64(rows.features.abs().sum(1))

@@ -9,6 +9,7 @@ from torch import Tensor
 from pvit.detectors.base import Detector
 from pvit.detectors.numerics import energy, length, log1p, log_softmax, odds_against, to_float64
 from pvit.errors import PvitError
+from pvit.outputs import Outputs
 
 
 class GuidedEnergy(Detector):
@@ -19,12 +20,10 @@ class GuidedEnergy(Detector):
         """`G` with its sign, from two (N, C) arrays to (N,)."""
         raise NotImplementedError
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        if prior_logits is None:
+    def score_rows(self, rows: Outputs) -> Tensor:
+        if rows.prior_logits is None:
             raise PvitError(f"{self.name} needs `prior_logits`.")
-        return energy(logits) * self.guidance(logits, prior_logits)
+        return energy(rows.logits) * self.guidance(rows.logits, rows.prior_logits)
 
 
 class CrossEntropyGuided(GuidedEnergy):

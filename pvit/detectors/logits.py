@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pvit.detectors.base import Detector
 from pvit.detectors.numerics import energy, log1p, odds_against, to_float64
+from pvit.outputs import Outputs
 
 
 class MaxSoftmax(Detector):
@@ -16,10 +17,8 @@ class MaxSoftmax(Detector):
     name = "msp"
     needs_classes = True
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        odds = odds_against(logits)
+    def score_rows(self, rows: Outputs) -> Tensor:
+        odds = odds_against(rows.logits)
         return -odds / (1 + odds)
 
 
@@ -29,10 +28,8 @@ class MaxLogit(Detector):
     name = "maxlogit"
     needs_classes = True
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        return to_float64(logits.amax(1))
+    def score_rows(self, rows: Outputs) -> Tensor:
+        return to_float64(rows.logits.amax(1))
 
 
 class Energy(Detector):
@@ -41,10 +38,8 @@ class Energy(Detector):
     name = "energy"
     needs_classes = True
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        return energy(logits)
+    def score_rows(self, rows: Outputs) -> Tensor:
+        return energy(rows.logits)
 
 
 class GeneralisedEntropy(Detector):
@@ -60,11 +55,10 @@ class GeneralisedEntropy(Detector):
         self.gamma = gamma
         self.top = top
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        largest = to_float64(logits.topk(min(self.top, logits.shape[1]), sorted=False).values)
-        odds = odds_against(logits)[:, None]
+    def score_rows(self, rows: Outputs) -> Tensor:
+        top = min(self.top, rows.logits.shape[1])
+        largest = to_float64(rows.logits.topk(top, sorted=False).values)
+        odds = odds_against(rows.logits)[:, None]
         behind = largest - largest.amax(1, keepdim=True)
         log_q = behind - log1p(odds)
         # For the winner, 1 − q would round to zero; the odds give it in full.

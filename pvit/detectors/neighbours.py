@@ -10,6 +10,7 @@ from pvit.detectors.base import Detector
 from pvit.detectors.numerics import energy, to_float64, unit
 from pvit.detectors.reference import Reference
 from pvit.detectors.statistics import Bank
+from pvit.outputs import Outputs
 
 # With 512 queries, a tile of similarities takes 25 MB.
 TILE_ROWS = 12_288
@@ -37,10 +38,8 @@ class Neighbours(Detector):
         """The score (N,), from the k largest similarities (N, k) in any order."""
         raise NotImplementedError
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        return search([self], logits, features)[:, 0]
+    def score_rows(self, rows: Outputs) -> Tensor:
+        return search([self], rows.logits, rows.features)[:, 0]
 
     def shares_bank(self, other: "Neighbours", compare: bool) -> bool:
         """Whether both hold one tensor or, if it is worth it to `compare`, equal copies."""
@@ -120,6 +119,18 @@ class NearestNeighbour(Neighbours):
 
     def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
         return -(2 - 2 * largest.amin(1)).abs().sqrt()
+
+
+class MeanNeighbour(NearestNeighbour):
+    """The mean cosine to the k nearest training features."""
+
+    name = "knn-mean"
+
+    def __init__(self, k: int = 10) -> None:
+        super().__init__(k)
+
+    def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
+        return largest.mean(1)
 
 
 class NeighbourGuided(Neighbours):

@@ -132,7 +132,7 @@ def as_plugin(kind: Any, name: str) -> type[Plugin]:
     """A subclass of both `Plugin` and `kind`, which is called `name` in messages."""
     if not (isinstance(kind, type) and issubclass(kind, Detector)):
         raise PvitError(f"{name} must be a subclass of pvit.detectors.Detector.")
-    if kind.forward is Detector.forward:
+    if kind.forward is Detector.forward and kind.score_rows is Detector.score_rows:
         raise PvitError(f"{name} must define forward(self, logits, features, prior_logits=None).")
     if (kind.learn is not Detector.learn or kind.fitted) and not kind.needs_fit:
         raise PvitError(f"{name} has `learn` or `fitted`, so it must set needs_fit = True.")

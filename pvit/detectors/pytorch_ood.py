@@ -41,12 +41,10 @@ class PytorchOod(Detector):
         parameters = inspect.signature(cls.kind).parameters.values()
         return [p.name for p in parameters if p.name not in filled and p.kind != p.VAR_KEYWORD]
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
+    def score_rows(self, rows: Outputs) -> Tensor:
         if self.reads_logits:
-            return -self.peer.predict_logits(logits.cpu()).to(logits.device)
-        return -self.peer.predict_features(features.cpu()).to(logits.device)
+            return -self.peer.predict_logits(rows.logits.cpu()).to(rows.logits.device)
+        return -self.peer.predict_features(rows.features.cpu()).to(rows.logits.device)
 
     def fit(self, data: Outputs | Iterable[Outputs] | Reference, head: Head | None = None) -> Self:
         if not self.needs_fit:

@@ -11,6 +11,7 @@ from pvit.detectors.base import Detector, Unsuitable
 from pvit.detectors.numerics import TINY, energy
 from pvit.detectors.reference import Reference
 from pvit.detectors.statistics import Activations
+from pvit.outputs import Outputs
 
 
 class Rectified(Detector):
@@ -36,10 +37,8 @@ class Rectified(Detector):
         ceiling = float(np.percentile(reference[Activations].values, self.percentile))
         return head._asdict() | {"ceiling": head.bias.new_tensor([ceiling])}
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        clipped = torch.minimum(features, self.ceiling)
+    def score_rows(self, rows: Outputs) -> Tensor:
+        clipped = torch.minimum(rows.features, self.ceiling)
         return energy(functional.linear(clipped, self.weight, self.bias))
 
 
@@ -50,6 +49,7 @@ class Sharpened(Detector):
     block of training rows.
     """
 
+    needs_classes = True
     needs_fit = True
     fitted: ClassVar[tuple[str, ...]] = ("bias",)
 
@@ -83,7 +83,6 @@ class Pruned(Sharpened):
     """`E` of the kept entries of `z` times `s`, the rest zero (Djurisic et al., ASH-S)."""
 
     name = "ash"
-    needs_classes = True
     fitted = ("weight", "bias")
 
     weight: Tensor
@@ -91,11 +90,9 @@ class Pruned(Sharpened):
     def __init__(self, keep: float = 0.1) -> None:
         super().__init__(keep)
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        values, columns, factor = self.peaks(features)
-        pruned = torch.zeros_like(features).scatter(1, columns, values * factor)
+    def score_rows(self, rows: Outputs) -> Tensor:
+        values, columns, factor = self.peaks(rows.features)
+        pruned = torch.zeros_like(rows.features).scatter(1, columns, values * factor)
         return energy(functional.linear(pruned, self.weight, self.bias))
 
 
@@ -103,13 +100,10 @@ class Scaled(Sharpened):
     """`E` of `s · z` (Xu et al., arXiv 2310.00227). Its logits are `s(l − b) + b`."""
 
     name = "scale"
-    needs_classes = True
 
     def __init__(self, keep: float = 0.15) -> None:
         super().__init__(keep)
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        factor = self.peaks(features)[2]
-        return energy(factor * (logits - self.bias) + self.bias)
+    def score_rows(self, rows: Outputs) -> Tensor:
+        factor = self.peaks(rows.features)[2]
+        return energy(factor * (rows.logits - self.bias) + self.bias)

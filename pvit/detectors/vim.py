@@ -7,7 +7,7 @@ from pvit.detectors.base import Detector, Unsuitable
 from pvit.detectors.numerics import energy, gram, length, to_float64
 from pvit.detectors.reference import Reference
 from pvit.detectors.statistics import Moments
-from pvit.outputs import Head
+from pvit.outputs import Head, Outputs
 
 
 def head_origin(head: Head) -> Tensor:
@@ -68,8 +68,6 @@ class VirtualLogit(Detector):
         weight = abs(peaks) / max(residuals, moments.rows * moments.noise**0.5)
         return {"origin": origin, "residual_space": space, "weight": origin.new_tensor([weight])}
 
-    def forward(
-        self, logits: Tensor, features: Tensor, prior_logits: Tensor | None = None
-    ) -> Tensor:
-        residual = length((features - self.origin) @ self.residual_space)
-        return energy(logits) - to_float64(self.weight) * to_float64(residual)
+    def score_rows(self, rows: Outputs) -> Tensor:
+        residual = length((rows.features - self.origin) @ self.residual_space)
+        return energy(rows.logits) - to_float64(self.weight) * to_float64(residual)
