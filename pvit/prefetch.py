@@ -4,10 +4,21 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Rereadable(Generic[Result]):
+    """An iterable that calls `read` again for each pass."""
+
+    read: Callable[[], Iterator[Result]]
+
+    def __iter__(self) -> Iterator[Result]:
+        return self.read()
 
 
 def _spare_cores() -> int:

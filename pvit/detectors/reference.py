@@ -1,8 +1,8 @@
 """The training rows that detectors are fitted on, and the statistics that they share."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import chain
 from typing import TypeVar, cast
 
@@ -15,6 +15,7 @@ from pvit.detectors.statistics import Mean, Statistic
 from pvit.errors import PvitError
 from pvit.hardware import keep_freed_memory
 from pvit.outputs import Head, Outputs
+from pvit.prefetch import Rereadable
 
 BLOCK_ROWS = 4096
 BLOCK_VALUES = 2**25
@@ -81,7 +82,8 @@ class Reference:
         project = Projection.seeded(features.shape[1], features.device)
         if head is not None and head.weight.shape[1:] == features.shape[1:]:
             head = Head(project(torch.as_tensor(head.weight).to(features)), head.bias)
-        narrow = Reference(_Projected(self._batches, project), head, self.bank_size)
+        batches = Rereadable(partial(_project, self._batches, project))
+        narrow = Reference(batches, head, self.bank_size)
         narrow.projection = project
         return narrow
 
@@ -129,14 +131,8 @@ class Reference:
         return cast(S, self._statistics[kind])
 
 
-@dataclass(frozen=True)
-class _Projected:
-    batches: Iterable[Outputs]
-    project: Projection
-
-    def __iter__(self) -> Iterator[Outputs]:
-        for block in _regroup(self.batches):
-            yield replace(block, features=self.project(block.features))
+def _project(batches: Iterable[Outputs], project: Projection) -> Iterator[Outputs]:
+    return (replace(block, features=project(block.features)) for block in _regroup(batches))
 
 
 def _regroup(batches: Iterable[Outputs]) -> Iterator[Outputs]:

@@ -1,7 +1,6 @@
 """Fit detectors on a network's `train` rows, and score its other splits with them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +16,8 @@ from pvit.fitting.heads import MAX_ROWS, Sample, collect
 from pvit.fitting.rare import fit_floor
 from pvit.fitting.rows import Rows
 from pvit.outputs import Outputs
+from pvit.prefetch import Rereadable
 from pvit.terms import RareClasses, Term
-
-
-@dataclass(frozen=True)
-class _OnDevice:
-    """Batches that move to a device as they are read. They can be read more than once."""
-
-    batches: Iterable[Outputs]
-    device: torch.device | str
-
-    def __iter__(self) -> Iterator[Outputs]:
-        return (batch.to(self.device) for batch in self.batches)
 
 
 class Fitter:
@@ -116,7 +105,8 @@ class Fitter:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _batches(self, network: str, split: str) -> Iterable[Outputs]:
-        return _OnDevice(self.rows.networks[network].outputs[split], self.device)
+        batches = self.rows.networks[network].outputs[split]
+        return Rereadable(lambda: (batch.to(self.device) for batch in batches))
 
     def _floor(self, rare: RareClasses) -> Floor | None:
         classes, train = self.rows.classes, self.rows.splits["train"]

@@ -1,13 +1,14 @@
 """A workspace's splits and stores, as the plain rows that `pvit.fitting` takes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from safetensors import safe_open
 
 from pvit.fitting.rows import NetworkRows, Rows, SplitRows, Training
 from pvit.networks.spec import WEIGHTS_FILE
+from pvit.prefetch import Rereadable
 from pvit.progress import progress
 from stages.common.catalog import Catalog
 from stages.common.groups import counted_rows
@@ -24,12 +25,8 @@ def open_fitter(catalog: Catalog, splits: Sequence[str] = ("train", "val")) -> "
 
     config = catalog.config
     device = Hardware.choose(config.runtime.device).scoring_device
-    return Fitter(
-        open_rows(catalog, splits, catalog.networks),
-        device,
-        config.score.bank_size,
-        config.code_root,
-    )
+    rows = open_rows(catalog, splits, catalog.networks)
+    return Fitter(rows, device, config.score.bank_size, config.code_root)
 
 
 def open_rows(catalog: Catalog, splits: Sequence[str], networks: Sequence[str] = ()) -> Rows:
@@ -61,24 +58,16 @@ def _network_rows(catalog: Catalog, name: str) -> NetworkRows:
     return NetworkRows(
         manifest.spec,
         head,
-        {split: _Stored(catalog, name, split) for split in config.splits},
+        {split: Rereadable(partial(_read_store, catalog, name, split)) for split in config.splits},
         "frozen" if name in config.priors else trained,
         manifest.own_head,
         manifest.specialised,
     )
 
 
-@dataclass(frozen=True)
-class _Stored:
-    """A store that is opened only when it is read, and shows progress."""
-
-    catalog: Catalog
-    network: str
-    split: str
-
-    def __iter__(self) -> Iterator["Outputs"]:
-        store = self.catalog.store(self.network, self.split)
-        with progress(f"score {self.network}: {self.split}", total=store.manifest.rows) as bar:
-            for batch in store:
-                yield batch
-                bar.update(len(batch))
+def _read_store(catalog: Catalog, network: str, split: str) -> Iterator["Outputs"]:
+    store = catalog.store(network, split)
+    with progress(f"score {network}: {split}", total=store.manifest.rows) as bar:
+        for batch in store:
+            yield batch
+            bar.update(len(batch))
