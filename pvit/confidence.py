@@ -5,7 +5,9 @@ torch is imported where it is used, so that a bundle's manifest can be read with
 
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from pvit.manifest import Record
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,10 +26,8 @@ def log_odds(logits: "Tensor") -> "Tensor":
     return top[:, 0] - top[:, 1] - others
 
 
-class Confidence(BaseModel):
+class Confidence(Record):
     """Platt scaling: `sigmoid(slope · log_odds + bias)`. It orders images as the softmax does."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     slope: float = Field(default=1.0, gt=0)
     bias: float = 0.0

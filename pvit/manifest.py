@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict
 
 from pvit.errors import PvitError
-from pvit.files import fingerprint, write_text
+from pvit.files import file_digest, fingerprint, write_text
 
 
 class StaleError(PvitError):
@@ -22,13 +22,22 @@ class StaleError(PvitError):
         return f"{shown} {fault}. {remedy}"
 
 
-class Manifest(BaseModel):
+def check_file(path: Path, digest: str, remedy: str) -> None:
+    if not path.is_file() or file_digest(path) != digest:
+        raise StaleError(path, "is missing or damaged", remedy)
+
+
+class Record(BaseModel):
+    """Stored fields, which cannot be changed. An unknown one is refused."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Manifest(Record):
     """Subclasses add their fields. `fingerprint` stands for all that the contents depend on.
 
     A field that is added later has a default that describes the files of earlier versions.
     """
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     FILE: ClassVar[str] = "manifest.json"
     VERSION: ClassVar[int] = 2

@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
-
 from pvit.detector_names import OWN, DetectorName, parse_sum
-from pvit.manifest import Manifest
+from pvit.manifest import Manifest, Record
 
 
-class Term(BaseModel):
+class Term(Record):
     """One detector on one network, standardised on known images."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     network: str
     detector: str
@@ -42,10 +38,8 @@ def named_terms(text: str, networks: Sequence[str]) -> list[Term]:
     return [Term(network=net, detector=str(name)) for net, name in parse_sum(text, networks)]
 
 
-class RareClasses(BaseModel):
+class RareClasses(Record):
     """Classes with so few training images that nearness to their mean also counts as known."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     images: dict[str, int]
     """Each one's number of different training images."""

@@ -2,8 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -85,6 +84,7 @@ class Store:
     folder: Path
     manifest: StoreManifest
     remedy: str
+    _arrays: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def open(cls, folder: Path, remedy: str, expect: str | None = None) -> Self:
@@ -93,10 +93,6 @@ class Store:
     @property
     def chunks(self) -> range:
         return range(len(self.manifest.keys))
-
-    @cached_property
-    def _arrays(self) -> dict[str, Any]:
-        return {}
 
     def read(self, name: str, chunk: int) -> np.ndarray:
         size = self.manifest.chunk_rows

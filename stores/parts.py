@@ -1,5 +1,6 @@
 """The features of single shards, kept until their store is whole, so that work can resume."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,14 +38,12 @@ class Parts:
             return False
 
     def salvage(self, folder: Path, keys: set[str]) -> None:
-        """Take over what a stale or damaged store still holds intact for these keys."""
+        """Copy the undamaged chunks with these keys from a stale or damaged store."""
         try:
             store = Store.open(folder, remedy="")
         except StaleError:
             return
         for chunk, key in enumerate(store.manifest.keys):
             if store.manifest.body == self.body and key in keys and not self.has(key):
-                try:
+                with suppress(StaleError):
                     self.write(key, store.read("features", chunk))
-                except StaleError:
-                    continue

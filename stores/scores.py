@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
 from safetensors.numpy import load_file, save
 
 from pvit.files import file_digest
-from pvit.manifest import Manifest, StaleError
+from pvit.manifest import Manifest, Record, check_file
 from pvit.terms import Choice
 
 REMEDY = "Run `pipeline score`."
@@ -23,10 +22,8 @@ Columns = dict[tuple[str, str, str], np.ndarray]
 `labels`. `auto` is filed under the network that classifies for it."""
 
 
-class Row(BaseModel):
+class Row(Record):
     """One line of metrics.csv. Figures are in percent, and intervals hold 95%."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     network: str
     detector: str
@@ -60,9 +57,7 @@ class Scores(Manifest):
     digest: str
 
     def verify(self, folder: Path) -> None:
-        path = folder / SCORES_FILE
-        if not path.is_file() or file_digest(path) != self.digest:
-            raise StaleError(path, "is missing or damaged", REMEDY)
+        check_file(folder / SCORES_FILE, self.digest, REMEDY)
         Choice.read(folder / CHOICE_FOLDER, REMEDY, self.choice.fingerprint)
 
     def columns(self, folder: Path) -> Columns:

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from pvit.files import content_digest, file_digest, fingerprint
 from pvit.images import FORMATS, image_format
-from pvit.manifest import Manifest, StaleError
+from pvit.manifest import Manifest, Record, StaleError, check_file
 from stores.sources.base import Item
 
 REMEDY = "Run `pipeline pack`."
@@ -55,15 +55,19 @@ class ShardIndex:
         return data
 
 
-@dataclass(frozen=True)
-class Shard:
-    path: Path
+class ShardRecord(Record):
+    """What the manifest keeps of a shard."""
+
     rows: int
     key: str
     """A digest of the images' bytes in order, and of nothing else."""
     size: int
     digest: str
     index_digest: str
+
+
+class Shard(ShardRecord):
+    path: Path
 
     def index(self) -> ShardIndex:
         sidecar = self.path.with_suffix(".json")
@@ -128,22 +132,8 @@ class Split:
         return index.paths[place], index.labels[place], index.read(place)
 
 
-class ShardRecord(BaseModel):
-    """A Shard without its path."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    rows: int
-    key: str
-    size: int
-    digest: str
-    index_digest: str
-
-
-class Group(BaseModel):
+class Group(Record):
     """Images that count as one: a line of groups.jsonl, which lists the largest first."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     split: str
     paths: list[str]
@@ -173,7 +163,7 @@ class SourceManifest(Manifest):
 
     def split(self, folder: Path, name: str) -> Split:
         shards = [
-            Shard(_shard_path(folder, name, number), **record.model_dump())
+            Shard(path=_shard_path(folder, name, number), **record.model_dump())
             for number, record in enumerate(self.splits[name])
         ]
         return Split(
@@ -185,28 +175,21 @@ class SourceManifest(Manifest):
             fingerprint=fingerprint(self.classes, [shard.index_digest for shard in shards]),
         )
 
-    def shards(self, folder: Path) -> list[Shard]:
-        return [shard for name in self.splits for shard in self.split(folder, name).shards]
-
     def verify(self, folder: Path) -> None:
         """Check every byte in the folder."""
-        for shard in self.shards(folder):
-            shard.verify()
-        _verified(folder / UNREADABLE, self.unreadable_digest)
+        for name in self.splits:
+            for shard in self.split(folder, name).shards:
+                shard.verify()
+        check_file(folder / UNREADABLE, self.unreadable_digest, REMEDY)
         self.groups(folder)
 
     def groups(self, folder: Path) -> list[Group]:
         """The groups of two or more images, largest first."""
         if self.groups_digest is None:
             return []
-        lines = _verified(folder / GROUPS, self.groups_digest).read_bytes().splitlines()
+        check_file(folder / GROUPS, self.groups_digest, REMEDY)
+        lines = (folder / GROUPS).read_bytes().splitlines()
         return [Group.model_validate_json(line) for line in lines]
-
-
-def _verified(path: Path, digest: str) -> Path:
-    if not path.is_file() or file_digest(path) != digest:
-        raise StaleError(path, "is missing or damaged", REMEDY)
-    return path
 
 
 def _shard_path(folder: Path, split: str, number: int) -> Path:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -11,56 +10,23 @@ from filelock import FileLock, Timeout
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Workspace:
-    root: Path
-
-    @property
-    def artifacts(self) -> Path:
-        return self.root / "artifacts"
-
-    @property
-    def results(self) -> Path:
-        return self.root / "results"
-
-    @property
-    def work(self) -> Path:
-        """Unfinished work. Neither git nor DVC tracks it, so it outlives a killed stage."""
-        return self.root / ".work"
-
-    @property
-    def parts(self) -> Path:
-        return self.work / "parts"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.work / "checkpoints"
-
-    @property
-    def priors(self) -> Path:
-        return self.artifacts / "priors"
-
-    @property
-    def weights(self) -> Path:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.artifacts = root / "artifacts"
+        self.priors = self.artifacts / "priors"
+        self.weights = self.artifacts / "weights"
         """The trained networks, one folder each."""
-        return self.artifacts / "weights"
-
-    @property
-    def predictions(self) -> Path:
+        self.predictions = self.artifacts / "networks"
         """The stores of the trained networks, one folder each."""
-        return self.artifacts / "networks"
-
-    @property
-    def scores(self) -> Path:
-        return self.artifacts / "scores"
-
-    @property
-    def bundle(self) -> Path:
-        return self.artifacts / "bundle"
-
-    @property
-    def curves(self) -> Path:
-        return self.results / "curves"
+        self.scores = self.artifacts / "scores"
+        self.bundle = self.artifacts / "bundle"
+        self.results = root / "results"
+        self.curves = self.results / "curves"
+        self.work = root / ".work"
+        """Unfinished work. Neither git nor DVC tracks it, so it outlives a killed stage."""
+        self.parts = self.work / "parts"
+        self.checkpoints = self.work / "checkpoints"
 
     def dataset(self, name: str) -> Path:
         """The archive that `pipeline fetch NAME` writes."""
@@ -76,11 +42,9 @@ class Workspace:
         self.work.mkdir(exist_ok=True)
         lock = FileLock(self.work / "lock")
         try:
-            lock.acquire(blocking=False)
+            held = lock.acquire(blocking=False)
         except Timeout:
             log.info("Another command is working in this workspace; waiting for it.")
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             yield
-        finally:
-            lock.release()

@@ -12,6 +12,7 @@ from bundles import bundled_copy, load
 from PIL import Image
 
 from stages import params
+from stores.sources import Location, open_source
 
 BIN = Path(sys.executable).parent
 TINY = [
@@ -193,3 +194,8 @@ def cli(monkeypatch, capsys):
         return (1, out, f"{err}{code}\n") if isinstance(code, str) else (code or 0, out, err)
 
     return run
+
+
+def read_source(path, shown=None, root=None):
+    """The images at `path`, which outputs call `shown`. Paths in lists start at `root`."""
+    return open_source(Location(path, shown or str(path), root)).items()

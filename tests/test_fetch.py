@@ -5,6 +5,7 @@ from urllib.error import URLError
 
 import numpy as np
 import pytest
+from conftest import read_source
 from PIL import Image
 from scipy.io import savemat
 from sklearn.datasets import load_digits
@@ -15,7 +16,6 @@ from pvit.images import decode
 from stages import fetch, pack
 from stages.common.splits import open_splits
 from stages.config import Config
-from stores.sources import read_source
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), dtype=np.uint8)
 

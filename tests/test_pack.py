@@ -9,6 +9,7 @@ import tarfile
 from collections import Counter
 
 import pytest
+from conftest import read_source
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -20,7 +21,7 @@ from stages.common.splits import open_splits, splitter
 from stages.config import Config
 from stages.pack import intake, writing
 from stores.shards import _member
-from stores.sources import Item, read_source
+from stores.sources import Item
 
 
 def png(number):

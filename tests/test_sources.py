@@ -6,10 +6,10 @@ import tarfile
 import zipfile
 
 import pytest
-from conftest import posix_only
+from conftest import posix_only, read_source
 
 from pvit.errors import PvitError
-from stores.sources import Item, Location, archive, open_source, read_source
+from stores.sources import Item, Location, archive, open_source
 
 IMAGES = {
     'café $HOME/it\'s "a" #1?.v2.JPG': b"1",

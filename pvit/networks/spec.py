@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from pvit.files import file_digest, fingerprint
-from pvit.manifest import Manifest, StaleError
+from pvit.files import fingerprint
+from pvit.manifest import Manifest, Record, check_file
 from pvit.preprocessing import Preprocessing
 from pvit.versioning import Added, stable_dump
 
@@ -16,25 +16,21 @@ WEIGHTS_FILE = "weights.safetensors"
 Curves = dict[str, list[dict[str, int | float]]]
 
 
-class PriorToken(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class PriorToken(Record):
     alpha: float
     block: int
     """The number of blocks that run before the token joins."""
 
 
-class NetworkSpec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class NetworkSpec(Record):
     library: Literal["timm", "torchvision", "transformers", "factory", "scratch"]
     architecture: str
-    arguments: dict[str, Any] = {}
-    cut: list[str] = []
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    cut: list[str] = Field(default_factory=list)
     """The layers of the library's model that formed its head, and are taken out."""
     preprocessing: Preprocessing
     width: int = 0
-    classes: list[str] = []
+    classes: list[str] = Field(default_factory=list)
     prior: str | None = None
     """The name of the network whose logits come with this one's outputs."""
     token: PriorToken | None = None
@@ -68,6 +64,4 @@ class NetworkManifest(Manifest):
         return fingerprint(stable_dump(self.spec), self.weights)
 
     def verify(self, folder: Path, remedy: str) -> None:
-        path = folder / WEIGHTS_FILE
-        if not path.is_file() or file_digest(path) != self.weights:
-            raise StaleError(path, "is missing or damaged", remedy)
+        check_file(folder / WEIGHTS_FILE, self.weights, remedy)

@@ -1,8 +1,5 @@
 """Images from wherever users keep them, as one stream of items."""
 
-from collections.abc import Iterator
-from pathlib import Path
-
 from pvit.errors import PvitError
 from stores.sources.base import Item, Location, PassedOver, Source
 from stores.sources.csv_list import CsvList
@@ -14,7 +11,7 @@ from stores.sources.tar_archive import TarArchive
 from stores.sources.web_shards import ShardFolder, WebShard
 from stores.sources.zip_archive import ZipArchive
 
-__all__ = ["Item", "Location", "PassedOver", "Several", "Source", "open_source", "read_source"]
+__all__ = ["Item", "Location", "PassedOver", "Several", "Source", "open_source"]
 
 FORMATS: tuple[type[Source], ...] = (
     ShardFolder,
@@ -35,8 +32,3 @@ def open_source(location: Location) -> Source:
     except OSError as error:
         raise PvitError(f"Cannot read {location.shown}: {error.strerror}.") from None
     return next(source for kind in FORMATS if (source := kind(location)).matches())
-
-
-def read_source(path: Path, shown: str | None = None, root: Path | None = None) -> Iterator[Item]:
-    """Stream the images at `path`, which outputs call `shown`. Paths in lists start at `root`."""
-    return open_source(Location(path, shown or str(path), root)).items()
