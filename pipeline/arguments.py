@@ -67,7 +67,7 @@ def _by_name(pairs: Sequence[tuple[str, object]], option: str) -> Settings:
 
 
 def _section(settings: Settings, key: str) -> Settings:
-    """Anything else than a section is left for validation to refuse."""
+    """Empty if it is no section. Validation refuses that later."""
     return section if isinstance(section := settings.get(key), dict) else {}
 
 
@@ -146,7 +146,6 @@ def settle(
     fetch = [name for name in DATASETS if f"datasets/{name}.tar" in used]
     # DVC does not notice a new order of the priors, so the first is named.
     guide = config.guide if len(config.priors) > 1 else config.train.prior
-    derived = {"data": {"fetch": fetch}, "train": {"prior": guide}} | _locate_detectors(
-        config, root
-    )
+    derived = {"data": {"fetch": fetch}, "train": {"prior": guide}}
+    derived |= _locate_detectors(config, root)
     return params.validate(params.merge(settings, derived), root), comment

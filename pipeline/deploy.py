@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Argument, Exit, Option
 
-from pipeline.options import Overrides
+from pipeline.startup import Overrides, workspace_settings
 from pvit.errors import PvitError
 from pvit.files import replacing
 
@@ -34,7 +34,6 @@ Factory = Annotated[
 
 def bundle(overrides: Overrides = None) -> None:
     """Write the calibrated detector to artifacts/bundle."""
-    from pipeline.startup import workspace_settings
     from pipeline.tables import print_bundle
     from stages import bundle
 
@@ -72,7 +71,7 @@ def detect(
     """Say which images are unknown, at a chosen false-alarm rate."""
     import pvit
     from pipeline.targets import GALLERY, VERDICTS, check_target
-    from pipeline.verdicts import WRITERS, print_verdicts
+    from pipeline.verdicts import print_verdicts, write_verdicts
     from pvit.calibration import needed
     from pvit.progress import progress
     from stages.detect import Tally, check_paths, run
@@ -111,11 +110,11 @@ def detect(
                 yield result
 
         if output and table:
-            WRITERS[output.suffix.lower()](table, results())
+            write_verdicts(table, output.suffix, results())
         else:
             print_verdicts(results(), loaded.classes)
             sys.stdout.flush()
-        _keep_earlier_unless_judged(tally, list(targets))
+        _check_some_were_judged(tally, list(targets))
         if page and gallery:
             page.write(gallery.render(tally))
     log.info("\n".join(tally.summary()))
@@ -132,7 +131,7 @@ def _faults(tally: "Tally") -> str:
     return printable(tally.faults[0]) + others * (len(tally.faults) > 1)
 
 
-def _keep_earlier_unless_judged(tally: "Tally", targets: Sequence[Path]) -> None:
+def _check_some_were_judged(tally: "Tally", targets: Sequence[Path]) -> None:
     """Raise, and so write nothing, if there are no rows, or only errors to replace verdicts."""
     if not targets or tally.verdicts["known"] or tally.verdicts["unknown"]:
         return
@@ -159,8 +158,6 @@ def export_onnx(
 
 
 def _factories(names: Sequence[str] | None) -> "Factories":
-    if not names:
-        return {}
-    from pvit.networks.priors import import_factory
+    from pvit.networks.factories import import_factory
 
-    return dict(map(import_factory, names))
+    return dict(map(import_factory, names or ()))

@@ -6,19 +6,17 @@ import logging
 import os
 import sys
 from collections import Counter
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
 from pipeline import deploy
-from pipeline.options import Overrides
-from pvit.errors import PvitError
-from pvit.memory import is_gpu_full
+from pipeline.startup import Overrides, workspace_settings
+from pvit.errors import PvitError, is_gpu_full
 
 app = typer.Typer(
     help="Find the images that a classifier should not be trusted on.",
@@ -42,12 +40,7 @@ class Command(TyperCommand):
 
 
 command = partial(app.command, cls=Command)
-
-
-class Guidance(StrEnum):
-    ce = "ce"
-    ed = "ed"
-    kl = "kl"
+Guidance = Literal["ce", "ed", "kl"]
 
 
 @command()
@@ -79,7 +72,6 @@ def init(
 def upgrade(overrides: Overrides = None) -> None:
     """Bring params.yaml and dvc.yaml up to this release. Here --set is written to params.yaml."""
     from pipeline import upgrade
-    from pipeline.startup import workspace_settings
 
     with workspace_settings(overrides) as config:
         upgrade.run(config.workspace.root, overrides or ())
@@ -91,7 +83,6 @@ def fetch(
     overrides: Overrides = None,
 ) -> None:
     """Write named data sets, such as cifar10-train, to datasets/NAME.tar."""
-    from pipeline.startup import workspace_settings
     from stages import fetch
 
     with workspace_settings(overrides) as config:
@@ -104,10 +95,9 @@ def pack(
     overrides: Overrides = None,
 ) -> None:
     """Pack the images into WebDataset shards, and cut the splits."""
-    from pipeline.startup import workspace_settings
     from stages import pack
 
-    with workspace_settings(overrides, watches=not sources) as config:
+    with workspace_settings(overrides, update_deps=not sources) as config:
         pack.run(config, sources or None)
 
 
@@ -117,10 +107,9 @@ def precompute_priors(
     overrides: Overrides = None,
 ) -> None:
     """Run the priors over every split, into Zarr stores."""
-    from pipeline.startup import workspace_settings
     from stages import priors
 
-    with workspace_settings(overrides, parallel=True, watches=True) as config:
+    with workspace_settings(overrides, parallel=True, update_deps=True) as config:
         priors.run(config, names or None)
 
 
@@ -130,7 +119,6 @@ def train(
     overrides: Overrides = None,
 ) -> None:
     """Train PViT from the images and the prior's stored logits."""
-    from pipeline.startup import workspace_settings
     from stages import train
 
     with workspace_settings(overrides, parallel=True) as config:
@@ -140,7 +128,6 @@ def train(
 @command()
 def predict(overrides: Overrides = None) -> None:
     """Run the trained networks over every split, into Zarr stores."""
-    from pipeline.startup import workspace_settings
     from stages import predict
 
     with workspace_settings(overrides, parallel=True) as config:
@@ -156,12 +143,11 @@ def score(
     overrides: Overrides = None,
 ) -> None:
     """Score every detector, and print AUROC and FPR95 for each OOD set."""
-    from pipeline.startup import workspace_settings
     from pipeline.tables import print_scores
     from pipeline.targets import SCORES, check_target
     from stages import score
 
-    with workspace_settings(overrides, watches=True) as config:
+    with workspace_settings(overrides, update_deps=True) as config:
         if export:
             check_target(export, SCORES, config=config)
         print_scores(score.run(config), guidance or config.score.guidance)
@@ -187,7 +173,6 @@ def compare(
 @command()
 def report(overrides: Overrides = None) -> None:
     """Write results/report.html, and its table as Markdown and LaTeX."""
-    from pipeline.startup import workspace_settings
     from stages import report
 
     with workspace_settings(overrides) as config:
@@ -205,7 +190,6 @@ def open_set(
     overrides: Overrides = None,
 ) -> None:
     """Treat some classes as unknown, and report accuracy, AUROC and OSCR over several splits."""
-    from pipeline.startup import workspace_settings
     from pipeline.tables import print_open_set
     from stages import open_set
 
@@ -218,7 +202,7 @@ for function in (deploy.bundle, deploy.detect, deploy.export_onnx):
 
 
 def main() -> None:
-    """A fault of the user's or of the machine is a line or two, never a traceback."""
+    """Print an error of the user's or of the machine in a line or two, with no traceback."""
     # Loading torch makes a million objects. Searching them for cycles, while they are made and
     # again at exit, would take a second of each command.
     gc.set_threshold(50_000)
@@ -241,6 +225,5 @@ def main() -> None:
             "`detect --device`. Detectors need less at a lower score.bank_size."
         )
     except OSError as error:
-        sys.exit(
-            f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}"
-        )
+        file = f": {error.filename}" if error.filename else ""
+        sys.exit(f"Error: {error.strerror or error}{file}")

@@ -5,23 +5,32 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+from typer import Option
 
 from pvit.errors import PvitError
 from pvit.files import remove
-from stages import params
-from stages.config import Config
+
+if TYPE_CHECKING:
+    from stages.config import Config
+
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting of params.yaml.")
+]
 
 
 @contextmanager
 def workspace_settings(
-    overrides: Sequence[str] | None, parallel: bool = False, watches: bool = False
-) -> Iterator[Config]:
-    """The settings of the workspace in the current folder, which is ours until the block ends.
+    overrides: Sequence[str] | None, parallel: bool = False, update_deps: bool = False
+) -> Iterator["Config"]:
+    """The settings of the workspace in the current folder, which is locked until the block ends.
 
-    A `parallel` command starts again under torchrun where `runtime.processes` asks for that. One
-    that `watches` reads the user's own files, so it tells DVC where they now lie.
+    A `parallel` command starts again under torchrun where `runtime.processes` asks for that.
+    `update_deps` first writes the paths of the user's own files into dvc.yaml.
     """
+    from stages import params
+
     config = params.load(Path(), overrides or ())
     if parallel and config.runtime.processes > 1 and "RANK" not in os.environ:
         _start_ranks(config.runtime.processes)
@@ -29,7 +38,7 @@ def workspace_settings(
     with config.workspace.locked() if first else nullcontext():
         for leftover in config.workspace.work.glob(".*.partial") if first else ():
             remove(leftover)
-        if watches and first:
+        if update_deps and first:
             from pipeline.dvc_file import refresh
 
             refresh(config)

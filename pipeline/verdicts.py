@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 from rich.cells import cell_len
@@ -51,15 +51,8 @@ def _row(each: "Detection") -> dict[str, Any]:
     return dict(zip(COLUMNS, (*values, each.confidence), strict=True))
 
 
-def _csv(stream: TextIO, results: Iterable["Detection"]) -> None:
-    stream_csv(stream, COLUMNS, map(_row, results))
-
-
-def _json_lines(stream: TextIO, results: Iterable["Detection"]) -> None:
-    stream.writelines(json.dumps(_row(each)) + "\n" for each in results)
-
-
-WRITERS: dict[str, Callable[[TextIO, Iterable["Detection"]], None]] = {
-    ".csv": _csv,
-    ".jsonl": _json_lines,
-}
+def write_verdicts(stream: TextIO, suffix: str, results: Iterable["Detection"]) -> None:
+    if suffix.lower() == ".csv":
+        stream_csv(stream, COLUMNS, map(_row, results))
+    else:
+        stream.writelines(json.dumps(_row(each)) + "\n" for each in results)

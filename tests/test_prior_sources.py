@@ -10,8 +10,9 @@ from torchvision import transforms
 
 from pvit.errors import PvitError
 from pvit.networks import architectures
+from pvit.networks.factories import import_factory
 from pvit.networks.network import Network
-from pvit.networks.priors import import_factory, load_prior
+from pvit.networks.priors import load_prior
 
 FACTORY = """
 import torch

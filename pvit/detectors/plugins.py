@@ -15,8 +15,7 @@ from torch import Tensor
 from pvit.detectors.base import Detector
 from pvit.detectors.numerics import to_float64
 from pvit.detectors.reference import Reference
-from pvit.errors import PvitError
-from pvit.memory import is_gpu_full
+from pvit.errors import PvitError, is_gpu_full
 from pvit.outputs import Head, Outputs
 
 PROBE = "probe."

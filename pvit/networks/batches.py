@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pvit.errors import PvitError
+from pvit.errors import PvitError, is_gpu_full
 from pvit.hardware import send
-from pvit.memory import is_gpu_full
 from pvit.networks.group import NetworkGroup
 from pvit.outputs import Outputs
 from pvit.preprocessing import Preprocessing

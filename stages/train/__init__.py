@@ -4,9 +4,8 @@ import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pvit.errors import PvitError
+from pvit.errors import PvitError, is_gpu_full
 from pvit.files import remove, replacing
-from pvit.memory import is_gpu_full
 from pvit.networks.spec import Curves
 from stages.common.catalog import Catalog
 from stages.common.ranks import Ranks, join_ranks

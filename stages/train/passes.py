@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pvit.memory import is_gpu_full
+from pvit.errors import is_gpu_full
 from stages.train.batches import Batch
 from stages.train.objective import Objective, Piece
 

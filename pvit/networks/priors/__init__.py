@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pvit.errors import PvitError
-from pvit.networks.factories import import_factory, seeded
+from pvit.networks.factories import seeded
 from pvit.networks.heads import find_head, take_head
 from pvit.networks.network import Network
 from pvit.networks.priors import from_factory, from_timm, from_torchvision, from_transformers
@@ -16,8 +16,6 @@ from pvit.networks.source import Source
 from pvit.networks.spec import NetworkSpec
 from pvit.networks.state import read_state
 from pvit.preprocessing import Frame, Preprocessing
-
-__all__ = ["import_factory", "load_prior"]
 
 LOADERS = {
     "timm": from_timm.load,
