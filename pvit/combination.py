@@ -58,13 +58,11 @@ class Combination(nn.Module):
     def score(self, outputs: Mapping[str, Outputs]) -> Tensor:
         """The same scores, with checks, in blocks, and sharing work between detectors."""
         # Terms go by number: in a bundle, classes from two files can have one name.
-        pairs = {
-            str(n): pair for n, pair in enumerate(zip(self.terms, self.detectors, strict=True))
-        }
         scores: dict[str, Tensor] = {}
         for network, own in outputs.items():
-            scores |= score_all({n: d for n, (t, d) in pairs.items() if t.network == network}, own)
-        return self._total((scores[number] for number in pairs), outputs)
+            numbers = (n for n, term in enumerate(self.terms) if term.network == network)
+            scores |= score_all({str(n): self.detectors[n] for n in numbers}, own)
+        return self._total((scores[str(n)] for n in range(len(self.terms))), outputs)
 
     def _total(self, scores: Iterable[Tensor], outputs: Mapping[str, Outputs]) -> Tensor:
         parts = [term.scale(own) for term, own in zip(self.terms, scores, strict=True)]

@@ -337,11 +337,7 @@ class Config(Section):
         return self.train.prior or next(iter(self.priors))
 
     @property
-    def trained(self) -> list[str]:
-        """The names of the networks that `train` makes."""
-        wanted = self.has_train and self.train.epochs != 0
-        return list(dict.fromkeys(self.train.networks)) if wanted else []
-
-    @property
     def networks(self) -> list[str]:
-        return [*self.priors, *self.trained]
+        """The names that the settings ask for. `Catalog.networks` has those that the data allow."""
+        trains = self.has_train and self.train.epochs != 0
+        return [*self.priors, *dict.fromkeys(self.train.networks if trains else ())]

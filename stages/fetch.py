@@ -7,15 +7,17 @@ import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from functools import partial
+from http.client import HTTPException
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from pvit.errors import PvitError
 from pvit.files import replacing
 from pvit.progress import progress
-
-if TYPE_CHECKING:
-    from stages.config import Config
+from stages.config import Config
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +26,6 @@ Files = Iterator[tuple[str, bytes]]
 
 
 def _png(pixels: Any) -> bytes:
-    from PIL import Image
-
     stream = io.BytesIO()
     Image.fromarray(pixels).save(stream, "PNG", compress_level=1)
     return stream.getvalue()
@@ -39,7 +39,6 @@ def _numbered(images: Iterable[Any], classes: Iterable[Any]) -> Files:
 
 def _digits(digits: range, each: int | None, root: Path) -> Files:
     """The 8 × 8 handwritten digits of Alpaydin and Kaynak (UCI), as scikit-learn ships them."""
-    import numpy as np
     from sklearn.datasets import load_digits
 
     data = load_digits()
@@ -52,7 +51,6 @@ def _photos(root: Path) -> Files:
 
     china.jpg is by danielbuechele and flower.jpg by vultilion.
     """
-    import numpy as np
     from sklearn.datasets import load_sample_image
 
     # RandomState's stream is frozen across NumPy releases, and Generator's is not.
@@ -66,8 +64,6 @@ def _photos(root: Path) -> Files:
 
 
 def _download(kind: str, root: Path, **options: Any) -> Any:
-    from http.client import HTTPException
-
     from torchvision import datasets
 
     try:
@@ -82,8 +78,6 @@ def _download(kind: str, root: Path, **options: Any) -> Any:
 
 
 def _arrays(kind: str, split: str, root: Path) -> Files:
-    import numpy as np
-
     data = _download(kind, root, train=split == "train")
     return _numbered(np.asarray(data.data), (data.classes[int(label)] for label in data.targets))
 
@@ -119,7 +113,7 @@ DATASETS: dict[str, Callable[[Path], Files]] = {
 """Each takes the folder for downloads."""
 
 
-def run(config: "Config", names: Sequence[str] | None = None) -> None:
+def run(config: Config, names: Sequence[str] | None = None) -> None:
     """Write the archive of each named data set that has none. By default those of `data.fetch`."""
     names = config.data.fetch if names is None else names
     for name in names:

@@ -56,6 +56,12 @@ class Scores(Manifest):
     rows: list[Row]
     digest: str
 
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """The network and the detector of each column of scores, `auto` first."""
+        singles = ((network, name) for network, names in self.detectors.items() for name in names)
+        return [(self.choice.classifier, AUTO), *singles]
+
     def verify(self, folder: Path) -> None:
         check_file(folder / SCORES_FILE, self.digest, REMEDY)
         Choice.read(folder / CHOICE_FOLDER, REMEDY, self.choice.fingerprint)

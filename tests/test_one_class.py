@@ -62,7 +62,7 @@ def test_each_kind_of_source_gives_one_class(new_workspace, images, tmp_path, ki
     catalog = Catalog(config)
     assert catalog.split("train").classes == ["good" if kind == "class" else KNOWN]
     assert sum(split.rows for split in catalog.splits(config.splits).values()) == 80
-    assert (config.trained, catalog.trained) == (["pvit"], [])
+    assert (config.networks, catalog.networks) == (["tiny", "pvit"], ["tiny"])
 
 
 def test_loose_files_beside_a_class_folder_get_no_class(new_workspace, images, tmp_path):

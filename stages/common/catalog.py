@@ -16,7 +16,6 @@ from stores.outputs import Store
 from stores.shards import Split
 
 if TYPE_CHECKING:
-    from pvit.networks.factories import Factories
     from pvit.networks.network import Network
 
 PRIOR_TOKEN_SETTINGS = {"prior_token", "alpha", "prior_dropout"}
@@ -26,10 +25,6 @@ def prior_source(config: Config, name: str) -> Source:
     """The prior's LIBRARY/NAME, with a local file or folder in it made absolute."""
     source = Source.parse(config.priors[name].model)
     return source._replace(name=str(source.local(config.path) or source.name))
-
-
-def prior_model(config: Config, name: str) -> str:
-    return str(prior_source(config, name))
 
 
 def prior_frame(config: Config, name: str) -> Frame | Literal["auto"]:
@@ -77,7 +72,7 @@ class Catalog:
     @property
     def trained(self) -> list[str]:
         """The networks that `train` makes. With one class there is nothing to learn."""
-        names = self.config.trained
+        names = [name for name in self.config.networks if name not in self.config.priors]
         return names if names and len(self.split("train").classes) > 1 else []
 
     @property
@@ -139,17 +134,13 @@ class Catalog:
             return False
         return True
 
-    def factories(self, name: str) -> "Factories":
-        from pvit.networks.factories import import_factory
-
-        if self.manifest(name).spec.library != "factory":
-            return {}
-        return dict([import_factory(prior_source(self.config, name).model)])
-
     def network(self, name: str) -> "Network":
+        from pvit.networks.factories import import_factory
         from pvit.networks.network import Network
 
-        return Network.load(self.network_folder(name), self.remedy(name), self.factories(name))
+        is_factory = self.manifest(name).spec.library == "factory"
+        factories = [import_factory(prior_source(self.config, name).model)] if is_factory else []
+        return Network.load(self.network_folder(name), self.remedy(name), dict(factories))
 
     def store_inputs(self, name: str, split: str) -> str:
         """The fingerprint that a current store has."""

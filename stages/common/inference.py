@@ -19,7 +19,7 @@ from pvit.preprocessing import prepare
 from pvit.progress import progress
 from stages.common.catalog import Catalog
 from stages.common.ranks import Ranks
-from stores.outputs import Chunk, Store, write_store
+from stores.outputs import Chunk, write_store
 from stores.parts import Parts
 from stores.shards import ShardIndex
 
@@ -64,10 +64,7 @@ class Inference:
         self._fast = cache(lambda name: networks[name].for_inference(self.hardware))
         self._group = cache(lambda names: NetworkGroup({name: self._fast(name) for name in names}))
         self.keys = cache(self._keys)
-        self.guide_store = cache(self._guide_store)
-
-    def _guide_store(self, split: str) -> Store | None:
-        return self.catalog.store(self.guide, split) if self.guide else None
+        self.guide_store = cache(lambda split: catalog.store(guide, split) if guide else None)
 
     def _keys(self, split: str) -> list[str]:
         """For each shard, a fingerprint of all that goes into the networks."""
@@ -109,10 +106,8 @@ class Inference:
         self, jobs: list[Job]
     ) -> Iterator[tuple[Job, ShardIndex, range, np.ndarray | None]]:
         for job in jobs:
-            shard, store = (
-                self.catalog.split(job.split).shards[job.chunk],
-                self.guide_store(job.split),
-            )
+            shard = self.catalog.split(job.split).shards[job.chunk]
+            store = self.guide_store(job.split)
             index, logits = shard.index(), store.read("logits", job.chunk) if store else None
             side = max(self.networks[name].spec.preprocessing.size for name in job.names)
             size = self.runtime.batch_size or self.hardware.batch_size(side)

@@ -109,17 +109,14 @@ def _measure(
     split = f"ood-{OUTSIDE_SET if trial.outside else OTHERS}"
     paths = Catalog(nested).store(classifier, split).column("paths").tolist()
     chosen = [trial.outside is None or outside[path] in trial.outside for path in paths]
-    pairs = [(network, name) for network, names in scores.detectors.items() for name in names]
-    for network, detector in [(classifier, AUTO), *pairs]:
-        known, unknown = (
-            columns[network, "test", detector],
-            columns[network, split, detector][chosen],
-        )
-        right = columns[network, "test", "predicted"] == columns[network, "test", "labels"]
+    for network, detector in scores.pairs:
+        known = columns[network, "test", detector]
+        unknown = columns[network, split, detector][chosen]
+        is_correct = columns[network, "test", "predicted"] == columns[network, "test", "labels"]
         figures = (
-            100 * right.mean(),
+            100 * is_correct.mean(),
             metrics.auroc(known, unknown),
-            metrics.oscr(known, right, unknown),
+            metrics.oscr(known, is_correct, unknown),
         )
         # The network behind `auto` may differ from one split to the next.
         shown = AUTO if detector == AUTO else network

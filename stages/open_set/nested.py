@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from pvit.files import fingerprint
-from stages.common.catalog import Catalog, prior_model
+from stages.common.catalog import Catalog, prior_source
 from stages.config import Config
 from stages.open_set.protocol import OUTSIDE_SET
 from stages.pack import pack_items
@@ -24,7 +24,7 @@ def nested_config(config: Config, known: Sequence[str], unknown_sets: Sequence[s
     priors = {
         name: prior.model_copy(
             update={
-                "model": prior_model(config, name),
+                "model": str(prior_source(config, name)),
                 "weights": prior.weights and str(config.path(prior.weights)),
                 "classes": None,
                 "own_head": False,

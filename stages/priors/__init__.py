@@ -54,7 +54,7 @@ def _compute(
 ) -> None:
     """Make the `outdated` priors anew, then fill their stores and the others' `wanted` ones."""
     from stages.common.inference import Inference
-    from stages.priors.own_head import adopt_own_head, knows_classes
+    from stages.priors.own_head import adopt_own_head, check_own_head, knows_classes
 
     config = catalog.config
     known = "val" if config.has_train else "test"
@@ -78,7 +78,7 @@ def _compute(
         inference.compute(split, outdated)
     for name in outdated:
         if name not in fitted:
-            ranks.on_first(partial(_check_own_head, inference, name, heads[name], judged_on))
+            ranks.on_first(partial(check_own_head, inference, name, heads[name], judged_on))
     if fitted and not small:
         inference.compute("train", outdated)
     for name in outdated:
@@ -120,16 +120,6 @@ def _log_preprocessing(config: Config, name: str, network: "Network") -> None:
             ", with transform_input" if spec.arguments.get("transform_input") else "",
             name,
         )
-
-
-def _check_own_head(inference: "Inference", name: str, own: list[str], splits: list[str]) -> None:
-    from pvit.fitting.heads import collect
-    from stages.priors.own_head import check_prior
-
-    network = inference.networks[name]
-    classes = network.spec.classes
-    chunks = (chunk for split in splits for chunk in inference.labelled(name, split, classes))
-    check_prior(name, network, own, collect(chunks, len(classes)))
 
 
 def _save(inference: "Inference", name: str, fit: bool) -> None:

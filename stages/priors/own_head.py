@@ -3,9 +3,10 @@
 import logging
 
 from pvit.errors import PvitError
-from pvit.fitting.heads import Sample
+from pvit.fitting.heads import collect
 from pvit.fitting.own_head import check_accuracy, keep_classes
 from pvit.networks.network import Network
+from stages.common.inference import Inference
 from stages.config import Config
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,11 @@ def adopt_own_head(config: Config, name: str, network: Network, wanted: list[str
     return own
 
 
-def check_prior(name: str, network: Network, own: list[str], sample: Sample) -> None:
+def check_own_head(inference: Inference, name: str, own: list[str], splits: list[str]) -> None:
+    network = inference.networks[name]
+    classes = network.spec.classes
+    chunks = (chunk for split in splits for chunk in inference.labelled(name, split, classes))
+    sample = collect(chunks, len(classes))
     advice = (
         f"Check priors.{name}: the order of `classes`, and `size`, `frame`, `crop`, "
         "`interpolation`, `mean` and `std`."

@@ -19,7 +19,8 @@ def run(config: Config) -> Path:
     catalog, workspace = Catalog(config), config.workspace
     results = Results(catalog, current_scores(catalog))
     target, inputs = workspace.results / "report.html", _inputs(results)
-    if _is_current(target, inputs):
+    earlier = target.read_bytes().decode(errors="replace") if target.is_file() else ""
+    if earlier == _sealed(earlier.rpartition("\n")[0], inputs):
         log.info("The report is current.")
     else:
         from stages.report.page import render
@@ -36,10 +37,5 @@ def _inputs(results: Results) -> str:
 
 
 def _sealed(page: str, inputs: str) -> str:
-    """The page is its own manifest: a last line stands for its text and all it was made from."""
+    """The page, and a last line with the fingerprint of its text and its inputs."""
     return f"{page}\n<!-- {fingerprint(page, inputs)} -->"
-
-
-def _is_current(target: Path, inputs: str) -> bool:
-    text = target.read_bytes().decode(errors="replace") if target.is_file() else ""
-    return text == _sealed(text.rpartition("\n")[0], inputs)

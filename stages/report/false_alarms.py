@@ -26,10 +26,8 @@ class Section(NamedTuple):
 
 
 def section(results: Results) -> Section:
-    calibrated, groups = (
-        threshold_of(results.catalog, results.scores),
-        training_groups(results.config),
-    )
+    calibrated = threshold_of(results.catalog, results.scores)
+    groups = training_groups(results.config)
 
     def pictures(group: Group) -> list[tuple[str, str]]:
         images = map(results.catalog.split(group.split).image, group.rows[:IMAGES_SHOWN])

@@ -112,11 +112,7 @@ def export(config: Config, target: Path) -> None:
     catalog = Catalog(config)
     scores = current_scores(catalog)
     columns, classifier = scores.columns(config.workspace.scores), scores.choice.classifier
-    named = {AUTO: (classifier, AUTO)} | {
-        f"{network}/{name}": (network, name)
-        for network, names in scores.detectors.items()
-        for name in names
-    }
+    named = {name if name == AUTO else f"{n}/{name}": (n, name) for n, name in scores.pairs}
 
     def rows() -> Iterator[dict[str, Any]]:
         for split in scored_splits(config):

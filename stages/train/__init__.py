@@ -2,20 +2,15 @@
 
 import logging
 from functools import partial
-from typing import TYPE_CHECKING
 
 from pvit.errors import PvitError, is_gpu_full
 from pvit.files import remove, replacing
-from pvit.networks.spec import Curves
 from stages.common.catalog import Catalog
 from stages.common.ranks import Ranks, join_ranks
 from stages.common.upkeep import remove_unlisted
 from stages.config import Config
 from stages.predict import predict
 from stores.tables import write_csv
-
-if TYPE_CHECKING:
-    from pvit.networks.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -57,14 +52,15 @@ def _train(catalog: Catalog, name: str, ranks: Ranks) -> None:
             "The GPU ran out of memory in training. Free some, raise train.frozen, or lower "
             "image_size or train.batch_size."
         ) from None
-    ranks.on_first(lambda: _save(catalog, name, network, curves))
+
+    def save() -> None:
+        with replacing(catalog.network_folder(name), catalog.workspace.work) as folder:
+            settings = catalog.settings(name)
+            network.save(folder, catalog.inputs(name), settings=settings, curves=curves)
+        remove(checkpoint)
+
+    ranks.on_first(save)
     catalog.forget()
-
-
-def _save(catalog: Catalog, name: str, network: "Network", curves: Curves) -> None:
-    with replacing(catalog.network_folder(name), catalog.workspace.work) as folder:
-        network.save(folder, catalog.inputs(name), settings=catalog.settings(name), curves=curves)
-    remove(catalog.workspace.checkpoints / name)
 
 
 def _finish(catalog: Catalog) -> None:
