@@ -47,7 +47,7 @@ def render(config: Config) -> str:
 
 
 def refresh(config: Config) -> None:
-    """Bring the marked deps up to date. A file that the user has edited is theirs to keep."""
+    """Bring the marked deps up to date. A file that the user has edited is not changed."""
     file = config.workspace.root / DVC_FILE
     # After `dvc pull` the images may be absent, and their deps must stay.
     paths = map(config.path, chain.from_iterable(config.source_paths.values()))

@@ -30,11 +30,11 @@ def print_verdicts(results: Iterable["Detection"], classes: Sequence[str]) -> No
     """The path comes last, so that no column's width waits for later rows."""
     width = min(max(cell_len(printable(name)) for name in ("class", *classes)), MAX_CLASS_WIDTH)
 
-    def line(verdict: str, p_value: str, score: str, name: str, sure: str, path: str) -> None:
+    def line(verdict: str, p_value: str, score: str, name: str, confidence: str, path: str) -> None:
         name = printable(name)
         padding = " " * (width - cell_len(name))
         figures = f"{verdict:7}  {p_value:>8}  {score:>10}"
-        print(f"{figures}  {name}{padding}  {sure:>10}  {printable(path)}")
+        print(f"{figures}  {name}{padding}  {confidence:>10}  {printable(path)}")
 
     line("verdict", "p-value", "score", "class", "confidence", "path")
     for each in results:
@@ -42,8 +42,8 @@ def print_verdicts(results: Iterable["Detection"], classes: Sequence[str]) -> No
             line(each.verdict, "", "", "", "", f"{each.path}  ({each.error})")
         else:
             figures = f"{each.p_value:.3g}", f"{each.score:.4g}"
-            sure = "" if each.confidence is None else f"{each.confidence:.3f}"
-            line(each.verdict, *figures, str(each.class_name), sure, str(each.path))
+            confidence = "" if each.confidence is None else f"{each.confidence:.3f}"
+            line(each.verdict, *figures, str(each.class_name), confidence, str(each.path))
 
 
 def _row(each: "Detection") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Work ahead in threads, so that decoding overlaps compute. Pillow releases the GIL."""
+"""Prefetch in threads, so that decoding overlaps compute. Pillow releases the GIL."""
 
 import os
 from collections import deque

@@ -15,7 +15,7 @@ def progress(
     unit: str = "images",
     initial: int = 0,
 ) -> tqdm:
-    """A bar that stays hidden for short work, is sparing in logs, and shows on rank 0 only."""
+    """A bar that is hidden for short work, updates seldom in logs, and shows on rank 0 only."""
     return tqdm(
         items,
         desc=label,

@@ -1,4 +1,4 @@
-"""Where each thing lies in a workspace, and the lock that keeps two commands apart."""
+"""A workspace's paths, and the lock that lets one command work there at a time."""
 
 import logging
 from collections.abc import Iterator

@@ -50,7 +50,7 @@ def class_in_file(path: Path, name: str) -> Any:
 
 
 class Plugin(Detector):
-    """Stands in front of the class that computes the scores; see `as_plugin`.
+    """Wraps the class that computes the scores, as its first base class; see `as_plugin`.
 
     With a `probe`, the state also holds a few rows and their scores. Loading scores them again, so
     a threshold is never used with code that has come to compute something else.

@@ -33,12 +33,10 @@ def choose(fitter: Fitter, detector: str = "auto", seed: int = 0, fingerprint: s
         reason = "It is set in bundle.detector."
     elif not rows.has_train:
         terms = [Term(network=rows.guide, detector=NO_FIT)]
-        reason = (
-            "With no training images nothing can be fitted or held out, so the choice is fixed."
-        )
+        reason = "There are no training images, so it is a detector that needs no fit."
     elif len(rows.classes) == 1:
         terms = [Term(network=n, detector=each) for n in rows.priors for each in ONE_CLASS_SUM]
-        reason = "With one class none can be held out, so the choice is fixed."
+        reason = "With one class, this fixed sum is always used."
     else:
         ranking, why_not = _rank_frozen(fitter, seed)
         terms, reason = _choose_frozen(rows.priors, ranking, why_not)
@@ -76,9 +74,9 @@ def _rare(fitter: Fitter, terms: list[Term]) -> RareClasses | None:
 def _rank_frozen(fitter: Fitter, seed: int) -> tuple[Ranking, str]:
     """The candidates' AUROC on held-out classes, and the reason to give if that is empty."""
     rows, classes = fitter.rows, len(fitter.rows.classes)
-    too_few = f"{classes} classes are too few to hold some out"
+    too_few = f"{classes} classes are too few to compare detectors on"
     if seen := [name for name in rows.priors if rows.networks[name].specialised]:
-        return {}, f"{seen[0]} has learnt these classes, so none is new to it"
+        return {}, f"{seen[0]} was trained on these classes, so none is new to it"
     if classes < MIN_CLASSES:
         return {}, too_few
     # Use a seeded sample of the classes, to bound the time and the memory.
@@ -100,24 +98,21 @@ def _rank_frozen(fitter: Fitter, seed: int) -> tuple[Ranking, str]:
 
 def _choose_frozen(priors: Sequence[str], ranking: Ranking, why_not: str) -> tuple[list[Term], str]:
     best = fixed = (tuple(priors), tuple(FROZEN_SUM))
-    tried = f"With a third of the classes held out in turn, of {len(ranking)} candidates"
-    if not ranking:
-        reason = f"{why_not}. The prior's sum is the fixed one."
-    elif max(ranking.values()) < ranking[fixed] + MARGIN:
+    reason = f"{why_not}. The frozen features use the fixed sum."
+    if ranking:
         reason = (
-            f"{tried} on the frozen features none led the fixed sum "
-            f"(AUROC {ranking[fixed]:.1f}) by {MARGIN} points."
+            f"{len(ranking)} sums on the frozen features were tested on classes held out of the "
+            f"fit. The fixed sum had AUROC {ranking[fixed]:.1f}. "
         )
-    else:
-        best = max(ranking, key=ranking.__getitem__)
-        reason = (
-            f"{tried} on the frozen features this one did best "
-            f"(AUROC {ranking[best]:.1f}; the fixed sum had {ranking[fixed]:.1f})."
-        )
+        if max(ranking.values()) < ranking[fixed] + MARGIN:
+            reason += "It is kept, since no other was clearly better."
+        else:
+            best = max(ranking, key=ranking.__getitem__)
+            reason += f"This one had {ranking[best]:.1f}."
     return [Term(network=name, detector=each) for name in best[0] for each in best[1]], reason
 
 
-def _outclassed(prior: str, ranking: Ranking) -> bool:
+def _is_far_behind(prior: str, ranking: Ranking) -> bool:
     """Whether the best candidate has under half the held-out error of the best on this prior.
 
     That is more than fine-tuning can be expected to make up.
@@ -139,25 +134,19 @@ def _clear_lead(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _choose_tuned(fitter: Fitter, ranking: Ranking) -> tuple[str | None, str]:
-    """A trained network has seen every class, so holding classes out cannot judge it."""
+    """The trained network to use, if any, and why. It saw every class, so none can be held out."""
     networks, guide = fitter.rows.networks, fitter.rows.guide
     name = next((name for name, each in networks.items() if each.training != "frozen"), None)
     if name is None:
         return None, ""
     if networks[name].training == "scratch":
-        return (
-            None,
-            f"{name} is left out: trained from scratch, it has weaker features than a prior.",
-        )
+        return None, f"{name} is left out: training from scratch gives weaker features."
     same_trunk = networks[name].spec.architecture == networks[guide].spec.architecture
-    if same_trunk and _outclassed(guide, ranking):
+    if same_trunk and _is_far_behind(guide, ranking):
         return None, f"{name} is left out: its prior is far behind another on held-out classes."
     if _clear_lead(_is_correct(fitter, guide), _is_correct(fitter, name)):
         return None, f"{name} is left out: on `val` it is clearly less accurate than its prior."
-    return name, (
-        f"{name} is fine-tuned and about as accurate on `val` as its prior, or more, so it takes "
-        "the fixed sum for such networks, and the frozen features count half."
-    )
+    return name, f"{name} is at least about as accurate as its prior, so its scores count double."
 
 
 def _classifier(fitter: Fitter, terms: Sequence[Term]) -> str:

@@ -46,8 +46,8 @@ def rank_candidates(samples: Mapping[str, NetworkSample], classes: int, seed: in
     """Each candidate's mean AUROC over the folds.
 
     For a fold of the classes, the head and the detectors are fitted on the others; a network's
-    own head just loses the fold's rows. The others' `val` rows then play the known images, and the
-    fold's rows the unknown ones.
+    own head just loses the fold's rows. The others' `val` rows then serve as known images, and the
+    fold's rows as unknown ones.
     """
     groups = [(name,) for name in samples] + ([tuple(samples)] if len(samples) > 1 else [])
     results: dict[Candidate, list[float]] = {}

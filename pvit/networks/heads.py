@@ -1,4 +1,4 @@
-"""Part any classifier into a body and the linear head that ends it."""
+"""Split any classifier into a body and the linear head that ends it."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""What the settings say should be on disk, checked against what is. Loads no network."""
+"""Finds a workspace's splits, networks and stores, and checks that they match the settings."""
 
 from collections.abc import Iterable
 from pathlib import Path

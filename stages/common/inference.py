@@ -75,7 +75,7 @@ class Inference:
         return keys
 
     def compute(self, split: str, names: Sequence[str]) -> None:
-        """Make sure that these networks' features for the split lie among the parts."""
+        """Compute these networks' features for each shard of the split that has no part yet."""
         jobs = self.ranks.on_first(lambda: self._plan(split, names))
         shards = self.catalog.split(split).shards
         if jobs and len(jobs) < len(shards):

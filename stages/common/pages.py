@@ -1,4 +1,4 @@
-"""What the HTML pages share: escaped text, and small pictures that travel inside them."""
+"""What the HTML pages share: escaped text, and embedded thumbnails."""
 
 import base64
 import io

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 # The others wait this long while the first rank fits a head or writes a store.
-PATIENCE = timedelta(hours=6)
+TIMEOUT = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def join_ranks() -> Iterator[Ranks]:
     cuda = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
     if cuda:
         torch.cuda.set_device(local_rank)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=PATIENCE)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=TIMEOUT)
     ranks = Ranks(dist.get_rank(), size)
     yield ranks
     ranks.barrier()

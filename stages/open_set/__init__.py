@@ -1,4 +1,4 @@
-"""Open-set recognition: some classes are known, and the others must be told from them.
+"""Open-set recognition: some classes are known, and the others must be detected.
 
 Each distinct set of known classes gets a nested workspace, on which the ordinary stages run. So
 a run resumes as they do, and a network is trained once however many splits share its classes.
@@ -80,7 +80,7 @@ def run(
         sets = sorted({OUTSIDE_SET if trial.outside else OTHERS for trial in alike})
         nested = nested_config(config, names, sets)
         pack_nested(catalog, nested, names)
-        shared.hand_to(Catalog(nested))
+        shared.copy_to(Catalog(nested))
         priors.run(nested)
         train.run(nested)
         scores = score.run(nested)

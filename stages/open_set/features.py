@@ -1,4 +1,4 @@
-"""Run the frozen priors once over all images, and hand their features to each nested workspace."""
+"""Run the frozen priors once over all images, and copy their features to each nested workspace."""
 
 import logging
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class SharedFeatures:
                 digests = enumerate(shard.index().digests)
                 self.places |= {digest: (shard.key, row) for row, digest in digests}
 
-    def hand_to(self, nested: Catalog) -> None:
+    def copy_to(self, nested: Catalog) -> None:
         """Leave the features where `precompute-priors` looks for work that is already done."""
         for parts in self.parts.values():
             theirs = replace(parts, root=nested.workspace.parts / parts.root.name)

@@ -1,4 +1,4 @@
-"""The first half of packing: decode each image once, and keep the readable ones on disk."""
+"""The first step of packing: decode each image once, and keep the readable ones on disk."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator

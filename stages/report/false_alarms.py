@@ -1,4 +1,4 @@
-"""What stands behind the false-alarm rate: the threshold, the rate by class, and the groups."""
+"""The report's section on false alarms: the threshold, the rate by class, and the groups."""
 
 from typing import NamedTuple
 

@@ -19,7 +19,7 @@ class LeftOut(NamedTuple):
 
 
 def findings(results: Results) -> Iterator[Finding]:
-    """Who wins, and how `auto` and PViT fare."""
+    """The best detector, and how `auto` and PViT compare with the others."""
     auto, ranking = results.auto, results.ranking
     if auto is None:
         return

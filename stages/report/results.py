@@ -42,8 +42,8 @@ class Results:
         Where `auto` is a single detector, it stands for that one, and is not its own runner-up.
         """
         terms = self.scores.choice.terms
-        twin = (terms[0].network, terms[0].detector) if len(terms) == 1 else None
-        means = [row for row in self.means if (row.network, row.detector) != twin]
+        same_as_auto = (terms[0].network, terms[0].detector) if len(terms) == 1 else None
+        means = [row for row in self.means if (row.network, row.detector) != same_as_auto]
         return sorted(means, key=_rank)
 
     @property

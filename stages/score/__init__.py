@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def run(config: Config) -> Scores:
-    """Score unless the scores are current. Either way, no damaged store yields a figure."""
+    """Check the stores for damage, then score unless the scores are current."""
     catalog, workspace = Catalog(config), config.workspace
     for name in catalog.networks:
         for split in catalog.splits(config.splits):

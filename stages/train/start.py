@@ -100,7 +100,7 @@ def _from_scratch(config: Config) -> Network:
 def _fit_on_sample(
     trunk: Network, batches: Callable[[str, Network], Batches], size: int, classes: int
 ) -> Head:
-    """A random head would spoil pretrained features before it had learnt anything."""
+    """Fit the head first, since the gradients of a random one would damage pretrained features."""
 
     def sample(split: str, count: int) -> Sample:
         parts = [
