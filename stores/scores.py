@@ -50,7 +50,7 @@ class Scores(Manifest):
     """For each network, why each other detector was not."""
     ood_sets: list[str]
     accuracy: dict[str, float]
-    """Of each network on `test`, in percent, where `test` has labels."""
+    """Of each network on `test`, in percent. Empty with one class, or with no labels."""
     agreement: dict[str, dict[str, float]]
     """How often each trained network predicts its prior's class, by split, in percent."""
     rows: list[Row]

@@ -1,6 +1,7 @@
 """Training images of one class, or with no labels."""
 
 import csv
+import json
 import shutil
 import tarfile
 
@@ -26,6 +27,11 @@ def test_a_flat_folder_gives_a_report_verdicts_and_onnx(new_workspace, images, t
     assert tuple(term.detector for term in scores.choice.terms) == ONE_CLASS_SUM
     auto = next(row for row in scores.rows if (row.detector, row.ood_set) == ("auto", "digits"))
     assert auto.auroc > 90
+    assert scores.accuracy == {}
+    code, out, err = cli(tmp_path, "score")
+    assert code == 0, err
+    assert "accuracy" not in out
+    assert json.loads((config.workspace.results / "metrics.json").read_bytes())["accuracy"] == {}
     folder = config.workspace.bundle
     detect = ("detect", folder, images / "noise", "--output", "out.csv", "--html", "out.html")
     for command in (("report",), ("bundle",), detect, ("export-onnx", folder, "one.onnx")):
@@ -33,6 +39,8 @@ def test_a_flat_folder_gives_a_report_verdicts_and_onnx(new_workspace, images, t
         assert code == 0, err
     page = (config.workspace.results / "report.html").read_text(encoding="utf-8")
     assert "since there is only one class" in page
+    assert "There is only one class, so accuracy is not measured." in page
+    assert "<dt>Accuracy" not in page
     assert 'id="confidence"' not in page
     with (tmp_path / "out.csv").open() as file:
         rows = {(row["class"], row["verdict"], row["confidence"]) for row in csv.DictReader(file)}

@@ -71,13 +71,14 @@ def _compute(catalog: Catalog) -> Scores:
         del fitted
         fitter.forget(network)
     table = [(choice.classifier, AUTO), *((n, each) for n in detectors for each in detectors[n])]
+    classifiers = [n for n in catalog.networks if len(catalog.manifest(n).spec.classes) > 1]
     fields = {
         "fingerprint": score_inputs(catalog),
         "choice": choice,
         "detectors": detectors,
         "left_out": left_out,
         "ood_sets": list(config.data.ood),
-        "accuracy": evaluation.accuracy(columns, catalog.networks),
+        "accuracy": evaluation.accuracy(columns, classifiers),
         "agreement": evaluation.agreement(columns, dict.fromkeys(catalog.trained, config.guide)),
         "rows": [row for pair in table for row in evaluation.metric_rows(config, columns, *pair)],
     }
