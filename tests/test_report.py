@@ -293,7 +293,10 @@ def test_names_stay_text(odd):
     name = r"a_b|*c*$\x{}#%&~^<d>"
     scores = SimpleNamespace(ood_sets=[], rows=[mean(f"{name}/msp", 90)])
     assert r"| a\_b\|\*c\*\$\\x{}#%\&\~^\<d\> | msp |" in table.markdown(scores)
-    escaped = r"a\_b|*c*\$\textbackslash{}x\{\}\#\%\&\textasciitilde{}\textasciicircum{}<d>"
+    escaped = (
+        r"a\_b\textbar{}*c*\$\textbackslash{}x\{\}\#\%\&\textasciitilde{}\textasciicircum{}"
+        r"\textless{}d\textgreater{}"
+    )
     assert f"{escaped} & msp &" in table.latex(scores)
     chart = charts.intervals([charts.Estimate(r"$\oops$ <b>", 50, 40, 60, charts.BLUE)], "%")
     assert r">$\oops$ &lt;b&gt;</text>" in decoded(chart).decode()
