@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -93,6 +93,7 @@ def score_generated_stores(scale: float) -> None:
     with (
         patch("stages.common.catalog.open_splits", return_value=splits),
         patch("stages.common.rows._split_rows", split_rows),
+        patch("stages.common.scores.training_manifest", return_value=Mock(groups_digest="")),
     ):
         catalog, prior = Catalog(config), config.guide
         network.save(catalog.network_folder(prior), catalog.inputs(prior))

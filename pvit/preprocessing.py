@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+from pydantic import Field, PrivateAttr
 
 from pvit.images import UnreadableImage, decode
+from pvit.manifest import Record
 from pvit.versioning import Added
 
 # JPEGs are decoded at a reduced size, but never below this. Being the same for nearly all
@@ -21,10 +22,8 @@ Frame = Literal["own", "crop", "squash", "pad"]
 WHOLE_FRAME: Frame = "squash"
 
 
-class Preprocessing(BaseModel):
+class Preprocessing(Record):
     """Resize to `resize`, then keep the central `size` square. The network normalises."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     size: int = Field(ge=1, le=4096)
     resize: int = Field(ge=1)

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from pvit.calibration import rate_interval
 from pvit.confidence import Confidence
 from pvit.errors import PvitError
 from pvit.files import file_digest
-from pvit.manifest import Manifest, StaleError
+from pvit.manifest import Manifest, Record, StaleError
 from pvit.networks.spec import NetworkManifest
 from pvit.terms import Choice
 
@@ -36,10 +36,8 @@ def digests(bundle: Path, networks: int) -> dict[str, str]:
     return {path.relative_to(bundle).as_posix(): file_digest(path) for path in paths}
 
 
-class FalseAlarms(BaseModel):
+class FalseAlarms(Record):
     """How many known images were called unknown, with the share's 95% interval."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     alarms: int
     images: int
@@ -61,10 +59,8 @@ class FalseAlarms(BaseModel):
         )
 
 
-class Threshold(BaseModel):
+class Threshold(Record):
     """The images that set the threshold."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     split: Literal["calibration", "test"]
     rows: list[int]
