@@ -46,10 +46,7 @@ def find_copies(
         made = chain.from_iterable(prefetch(_sketch_all, batches, workers))
         for record in progress("Looking for copies", made, len(labels)):
             sketches.append(record)
-        digests, blank = (
-            np.concatenate([block[name].copy() for block in sketches.blocks()])
-            for name in ("digest", "blank")
-        )
+        digests, blank = sketches.column("digest"), sketches.column("blank")
         _, distinct, same_pixels = np.unique(digests, return_index=True, return_inverse=True)
         pairs, matches = _confirmed_pairs(sketches, same_pixels, workers)
     blanks = np.flatnonzero(blank)

@@ -23,8 +23,7 @@ class KeypointIndex:
         sample = np.concatenate([_invariant(_used(np.array([sketches[n]]))) for n in spread])
         mean = sample.sum(axis=0) / max(len(sample), 1)
         axes = np.linalg.eigh((sample - mean).T @ (sample - mean))[1][:, -WIDTH:]
-        counts = np.concatenate([block["count"] for block in sketches.blocks()])
-        self.owners = np.repeat(np.arange(len(sketches), dtype=np.int32), counts)
+        self.owners = np.repeat(np.arange(len(sketches), dtype=np.int32), sketches.column("count"))
         self.codes = np.empty((len(self.owners), WIDTH), np.int8)
         start = 0
         for block in sketches.blocks():

@@ -72,6 +72,10 @@ class Sketches:
     def blocks(self, size: int = 256) -> Iterator[np.ndarray]:
         return (self._read(start, size) for start in range(0, self._count, size))
 
+    def column(self, name: str) -> np.ndarray:
+        """One field of every sketch. A view of it would keep its whole block in memory."""
+        return np.concatenate([block[name].copy() for block in self.blocks()])
+
     def _read(self, start: int, count: int) -> np.ndarray:
         with self._lock:
             self._file.seek(int(start) * SKETCH.itemsize)
