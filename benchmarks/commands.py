@@ -57,6 +57,8 @@ def _time(images: Path, unknown: Path, prior: str, device: str) -> dict[str, flo
     detector = load()
     figures["pvit.load"] = seconds(load)
     figures["Bundle.detect"] = seconds(partial(detector.detect, paths))
+    fit = partial(pvit.fit, images, priors=prior, image_size=32, device=device)
+    figures["pvit.fit"] = seconds(fit)
     return figures
 
 
