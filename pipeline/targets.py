@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pvit.detector_names import DetectorName
 from pvit.errors import PvitError
+from pvit.files import check_parents
 from stages import params
 from stages.config import Config
 from stores.workspace import Workspace
@@ -83,8 +84,7 @@ def check_target(
     paths = [Path(each) for each in inputs]
     if cause := _in_use(target, paths, config) or _not_replaceable(target, kind, suffix):
         raise PvitError(f"{target} {cause}, and is not overwritten. Give another name.")
-    if not (folder := next(filter(Path.exists, target.absolute().parents))).is_dir():
-        raise PvitError(f"{target} cannot be written, since {folder} is no folder.")
+    check_parents(target)
 
 
 def _in_use(target: Path, inputs: list[Path], config: Config | None) -> str | None:

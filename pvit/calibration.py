@@ -51,10 +51,10 @@ def p_values(sorted_calibration: "Tensor", scores: "Tensor") -> "Tensor":
 
 def is_flagged(calibration: np.ndarray, scores: np.ndarray, rate: float) -> np.ndarray:
     """Whether each finite score's p-value is at most `rate`. It needs no torch."""
-    return scores < np.sort(calibration)[_threshold_rank(rate, len(calibration)) - 1]
+    return scores < np.sort(calibration)[threshold_rank(rate, len(calibration)) - 1]
 
 
-def _threshold_rank(rate: float, n: int) -> int:
+def threshold_rank(rate: float, n: int) -> int:
     """`⌊rate · (n + 1)⌋`, rounded as a p-value is."""
     check_rate(rate, n)
     return int(np.count_nonzero(np.arange(1, n + 1) / (n + 1) <= rate))
@@ -79,7 +79,7 @@ def excess_p_value(unknown: int, total: int, rate: float, n_calibration: int) ->
     from scipy.special import betaln
 
     _check_counts(unknown, total)
-    k, levels = _threshold_rank(rate, n_calibration), n_calibration + 1
+    k, levels = threshold_rank(rate, n_calibration), n_calibration + 1
     if not unknown:
         return 1.0
     alarms = np.arange(unknown, total + 1)

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pvit.errors import PvitError
+
 
 def fingerprint(*parts: Any) -> str:
     """A short digest of JSON-like values, the same on every machine."""
@@ -22,6 +24,12 @@ def content_digest(data: bytes) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def check_parents(target: Path) -> None:
+    """Raise if a file stands where one of the folders above `target` would be."""
+    if not (above := next(filter(Path.exists, target.absolute().parents), target)).is_dir():
+        raise PvitError(f"{target} cannot be written, since {above} is no folder.")
 
 
 def remove(path: Path) -> None:

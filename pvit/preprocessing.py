@@ -17,6 +17,7 @@ MIN_DECODED_SIDE = 448
 MAX_RESIZED_PIXELS = 2**24
 PADDING = (128, 128, 128)
 
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Frame = Literal["own", "crop", "squash", "pad"]
 # How a network that we fit or train sees all of an image. Chosen by `benchmarks.framing`.
 WHOLE_FRAME: Frame = "squash"
@@ -31,7 +32,7 @@ class Preprocessing(Record):
     """Whether both sides become `resize`, and not only the shorter one."""
     pad: Annotated[bool, Added(was=False)] = False
     """Whether the longer side becomes `size`, with grey on both sides of the shorter one."""
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+    interpolation: Interpolation
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     bgr: Annotated[bool, Added(was=False)] = False

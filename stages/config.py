@@ -17,6 +17,7 @@ from pydantic import (
 from pvit.detector_names import DetectorName, parse_list, parse_sum
 from pvit.errors import PvitError
 from pvit.networks.source import DEFAULT_PRIOR
+from pvit.preprocessing import Interpolation
 from pvit.versioning import Added
 from stores.workspace import Workspace
 
@@ -53,7 +54,6 @@ Name = Annotated[str, AfterValidator(_check_name)]
 Share = Annotated[float, Field(ge=0, le=1)]
 OpenShare = Annotated[float, Field(gt=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
-Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Guidance = Literal["ce", "ed", "kl"]
 TrainedName = Literal["pvit", "viper"]
 

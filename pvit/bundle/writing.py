@@ -9,13 +9,13 @@ from torch import Tensor
 from pvit.bundle.format import CALIBRATION_FILE, DETECTOR_FILE, BundleManifest, digests
 from pvit.combination import Combination
 from pvit.errors import PvitError
+from pvit.files import check_parents
 from pvit.networks.spec import WEIGHTS_FILE
 
 
 def check_replaceable(folder: Path) -> None:
     """Raise unless the folder is new, empty, or holds a bundle's files and nothing else."""
-    if not (parent := next(filter(Path.exists, folder.parents), folder)).is_dir():
-        raise PvitError(f"{folder} cannot be written, since {parent} is no folder.")
+    check_parents(folder)
     if Path.cwd().is_relative_to(folder):
         raise PvitError(f"{folder} holds the current folder, and is not replaced. Give a new name.")
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):

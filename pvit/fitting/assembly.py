@@ -21,9 +21,10 @@ def assemble(
     """
     rows, detector = fitter.rows, fitter.combination(choice.terms, choice.rare)
     scores = {
-        split: fitter.combined_scores(detector, split) if len(labels) else np.empty(0)
+        split: fitter.combined_scores(detector, split)
+        if len(rows.splits[split].labels)
+        else np.empty(0)
         for split in KNOWN_SPLITS
-        for labels in [rows.splits[split].labels]
     }
     result = calibrate(rows, scores, false_alarm_rate, seed)
     result.check()

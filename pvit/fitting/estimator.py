@@ -8,7 +8,7 @@ import torch
 from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from pvit.calibration import needed, p_values
+from pvit.calibration import needed, p_values, threshold_rank
 from pvit.errors import PvitError
 from pvit.files import content_digest
 from pvit.fitting.assembly import assemble
@@ -114,8 +114,8 @@ class EmbeddingDetector(OutlierMixin, BaseEstimator):
         )
         _, self.detector_, self.calibration_ = assemble(fitter, choice, rate, seed)
         self.formula_ = choice.formula.replace(f"{NETWORK}/", "")
-        levels = np.arange(1, len(self.calibration_) + 1) / (len(self.calibration_) + 1)
-        if rank := np.count_nonzero(levels <= self.false_alarm_rate):
+        if len(self.calibration_) >= needed(self.false_alarm_rate):
+            rank = threshold_rank(self.false_alarm_rate, len(self.calibration_))
             self.offset_ = float(self.calibration_[rank - 1])
         else:
             self.offset_ = float(np.finfo(np.float32).min)
