@@ -137,6 +137,12 @@ bundle:
   detector: "auto"
   # Share of known images that may be called unknown. `detect` can override it.
   false_alarm_rate: 0.05
+  # Folders or files of unknown images to teach the bundle, as for `teach --unknown`.
+  unknown: []
+  # Class folders of known images to teach the bundle, as for `teach --known`.
+  known: []
+  # CSV files of marks from the review page, as for `teach --labels`.
+  labels: []
 
 # How work uses the machine. A change here makes nothing stale.
 runtime:
@@ -144,6 +150,8 @@ runtime:
   device: "auto"
   # `auto` takes bfloat16 where the hardware computes in it. Heads stay in float32.
   precision: "auto"
+  # What runs the networks on a CPU. `auto` takes OpenVINO where a job repays its start.
+  backend: "auto"
   # Images in an inference batch. Unset: chosen for the device.
   batch_size: null
   # Workers that decode images. Unset: chosen from the number of cores.

@@ -218,6 +218,12 @@ class Bundle(Section):
     written as in `score.detectors`."""
     false_alarm_rate: OpenShare = 0.05
     """Share of known images that may be called unknown. `detect` can override it."""
+    unknown: list[str] = []
+    """Folders or files of unknown images to teach the bundle, as for `teach --unknown`."""
+    known: list[str] = []
+    """Class folders of known images to teach the bundle, as for `teach --known`."""
+    labels: list[str] = []
+    """CSV files of marks from the review page, as for `teach --labels`."""
 
 
 class Runtime(Section):
@@ -225,6 +231,8 @@ class Runtime(Section):
     """`auto` (CUDA, then MPS, then the CPU) or a torch device."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` takes bfloat16 where the hardware computes in it. Heads stay in float32."""
+    backend: Literal["auto", "torch", "openvino"] = "auto"
+    """What runs the networks on a CPU. `auto` takes OpenVINO where a job repays its start."""
     batch_size: Count | None = None
     """Images in an inference batch. Unset: chosen for the device."""
     workers: Count | None = None
