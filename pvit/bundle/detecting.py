@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from pvit.bundle.format import BundleManifest
+from pvit.bundle.results import Detection, Verdict
 from pvit.bundle.writing import check_replaceable, write_bundle
 from pvit.calibration import check_rate, p_values
 from pvit.combination import Combination
@@ -27,31 +27,11 @@ from pvit.outputs import Outputs
 from pvit.prefetch import prefetch
 from pvit.preprocessing import Preprocessing, prepare
 
-Verdict = Literal["known", "unknown", "error"]
 Prepared = Mapping[Preprocessing, np.ndarray]
 
 # Several batches are decoded ahead, and a larger one would gain little speed for that memory.
 MAX_BATCH = 64
 NOT_FINITE = "the network gave NaN or infinity"
-
-
-@dataclass(frozen=True)
-class Detection:
-    """The result for one image. With the verdict `error`, it has a cause and no figures."""
-
-    path: str | None
-    """The image's file, if it came from one."""
-    verdict: Verdict
-    class_name: str | None = None
-    """The likeliest of the known classes, also for an unknown image."""
-    score: float | None = None
-    """Higher means more like the known images."""
-    p_value: float | None = None
-    """About the share of known images that score this low, or lower."""
-    error: str | None = None
-    confidence: float | None = None
-    """The probability that `class_name` is right, if the image is of a known class. None from a
-    bundle of one class, or of format version 1."""
 
 
 def nan_unless_finite(scores: Tensor, outputs: Mapping[str, Outputs]) -> Tensor:
