@@ -71,6 +71,23 @@ def check_spellings(classes: Iterable[str], where: str) -> None:
             )
 
 
+def same_class(name: str, classes: Collection[str]) -> str:
+    """The one of `classes` that `name` spells, or else `name`, as a new class.
+
+    A spreadsheet may change a name's case, and saves 007 as 7 or 7.0.
+    """
+
+    def key(text: str) -> str:
+        number = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", text)
+        return number[1] if number else _plain(text)
+
+    name = class_name(name)
+    alike = [each for each in classes if key(each) == key(name)]
+    if len(alike) > 1 and name not in alike:
+        raise PvitError(f"The class {name!r} could be {alike[0]!r} or {alike[1]!r}. Write which.")
+    return alike[0] if len(alike) == 1 else name
+
+
 def _plain(name: str) -> str:
     """A name without case, stray punctuation, or the choice of space, `_` or `-` between words.
 

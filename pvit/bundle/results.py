@@ -1,13 +1,31 @@
 """The result for one image."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+if TYPE_CHECKING:
+    from pvit.bundle.detecting import Bundle
 
 Verdict = Literal["known", "unknown", "error"]
 
 
+class _Linked:
+    """Keeps the bundle in a slot, and so out of `vars`, `asdict`, comparisons and pickles."""
+
+    __slots__ = ("_bundle",)
+    _bundle: "Bundle"
+
+    def linked(self, bundle: "Bundle") -> Self:
+        """This result, which now knows the bundle that gave it."""
+        object.__setattr__(self, "_bundle", bundle)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
 @dataclass(frozen=True)
-class Detection:
+class Detection(_Linked):
     """The result for one image. With the verdict `error`, it has a cause and no figures."""
 
     path: str | None
