@@ -74,14 +74,14 @@ class Inference:
             return [fingerprint(*pair) for pair in pairs]
         return keys
 
-    def compute(self, split: str, names: Sequence[str]) -> None:
-        """Compute these networks' features for each shard of the split that has no part yet."""
-        jobs = self.ranks.on_first(lambda: self._plan(split, names))
-        shards = self.catalog.split(split).shards
-        if jobs and len(jobs) < len(shards):
-            log.info("%s: %d of %d shards are done.", split, len(shards) - len(jobs), len(shards))
+    def compute(self, split: str, names: Sequence[str], shards: int | None = None) -> None:
+        """Compute these networks' missing features for a split, or its first `shards` shards."""
+        jobs = self.ranks.on_first(lambda: self._plan(split, names, shards))
+        wanted = self.catalog.split(split).shards[:shards]
+        if jobs and len(jobs) < len(wanted):
+            log.info("%s: %d of %d shards are done.", split, len(wanted) - len(jobs), len(wanted))
         mine = jobs[self.ranks.rank :: self.ranks.size]
-        total = sum(shards[job.chunk].rows for job in mine)
+        total = sum(wanted[job.chunk].rows for job in mine)
         with progress(f"{', '.join(names)}: {split}", total=total) as bar:
             done: list[dict[str, torch.Tensor]] = []
             batches = prefetch(self._load, self._batches(mine), self.runtime.workers)
@@ -95,8 +95,8 @@ class Inference:
                     done = []
         self.ranks.barrier()
 
-    def _plan(self, split: str, names: Sequence[str]) -> list[Job]:
-        keys = self.keys(split)
+    def _plan(self, split: str, names: Sequence[str], shards: int | None) -> list[Job]:
+        keys = self.keys(split)[:shards]
         for name in names:
             self.parts[name].salvage(self.catalog.store_folder(name, split), set(keys))
         missing = [tuple(name for name in names if not self.parts[name].has(key)) for key in keys]
@@ -128,10 +128,12 @@ class Inference:
         _check_finite(name, values, index.paths)
         self.parts[name].write(self.keys(job.split)[job.chunk], values)
 
-    def labelled(self, name: str, split: str, classes: Sequence[str]) -> Iterator[Chunk]:
+    def labelled(
+        self, name: str, split: str, classes: Sequence[str], shards: int | None = None
+    ) -> Iterator[Chunk]:
         """The computed features, with their labels and paths, a shard at a time."""
         data = self.catalog.split(split)
-        for shard, key in zip(data.shards, self.keys(split), strict=True):
+        for shard, key in zip(data.shards[:shards], self.keys(split), strict=False):
             index = shard.index()
             yield {
                 "features": self.parts[name].read(key),
