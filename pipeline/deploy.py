@@ -161,3 +161,6 @@ def _factories(names: Sequence[str] | None) -> "Factories":
     from pvit.networks.factories import import_factory
 
     return dict(map(import_factory, names or ()))
+
+
+COMMANDS = (bundle, detect, export_onnx)
