@@ -16,6 +16,7 @@ __all__ = [
     "Head",
     "Outputs",
     "PvitError",
+    "Scan",
     "fit",
     "load",
 ]
@@ -25,6 +26,7 @@ _MODULES = {
     "EmbeddingDetector": "pvit.fitting.estimator",
     "Head": "pvit.outputs",
     "Outputs": "pvit.outputs",
+    "Scan": "pvit.bundle.scanning",
     "fit": "pvit.fitting.from_images",
     "load": "pvit.bundle.loading",
 }
@@ -32,6 +34,7 @@ _MODULES = {
 if TYPE_CHECKING:
     from pvit.bundle.detecting import Bundle, Detection
     from pvit.bundle.loading import load
+    from pvit.bundle.scanning import Scan
     from pvit.fitting.estimator import EmbeddingDetector
     from pvit.fitting.from_images import fit
     from pvit.outputs import Head, Outputs

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pvit.bundle.detecting import Bundle, nan_unless_finite
+from pvit.bundle.detecting import Bundle, confidences, nan_unless_finite
 from pvit.bundle.format import BundleManifest
+from pvit.bundle.lessons import answer
 from pvit.bundle.loading import load
 from pvit.calibration import p_values
 from pvit.errors import PvitError
@@ -33,7 +34,7 @@ class _Graph(nn.Module):
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__()
-        self.group, self.detector = bundle.group, bundle.detector
+        self.group, self.detector, self.lessons = bundle.group, bundle.detector, bundle.lessons
         self.classifier = bundle.manifest.choice.classifier
         self.confidence = bundle.manifest.confidence
         self.register_buffer("calibration", bundle.calibration)
@@ -42,8 +43,14 @@ class _Graph(nn.Module):
         outputs = self.group(dict(zip(self.group.preprocessings, images, strict=True)))
         scores = nan_unless_finite(self.detector(outputs), outputs)
         logits = outputs[self.classifier].logits
-        results = logits.argmax(dim=1), scores, p_values(self.calibration, scores)
-        return (*results, self.confidence(logits)) if self.confidence else results
+        features = {name: own.features for name, own in outputs.items()}
+        answers = answer(self.lessons, features, scores, logits.argmax(dim=1))
+        results = answers.labels, answers.scores, p_values(self.calibration, answers.scores)
+        return (
+            (*results, confidences(self.confidence, logits, answers))
+            if self.confidence
+            else results
+        )
 
 
 def export(

@@ -47,11 +47,14 @@ def run(config: Config) -> BundleManifest | None:
         return manifest
     from pvit.bundle.writing import write_bundle
     from pvit.fitting.assembly import assemble
+    from pvit.fitting.keeping import relative_names
 
     fitter = open_fitter(catalog, ("train", *read))
-    contents = assemble(fitter, choice, rate, config.seed, inputs)
+    paths = catalog.store(config.guide, "train").column("paths").tolist()
+    names = relative_names(paths, config.source_paths["train"])
+    contents = assemble(fitter, choice, rate, config.seed, inputs, names)
     with replacing(workspace.bundle, workspace.work) as folder:
-        return write_bundle(folder, *contents, partial(_copy_network, catalog))
+        return write_bundle(folder, contents, partial(_copy_network, catalog))
 
 
 def _current(folder: Path, inputs: str) -> BundleManifest | None:
@@ -61,7 +64,7 @@ def _current(folder: Path, inputs: str) -> BundleManifest | None:
             manifest.network(folder, name).verify(folder / inner, "")
     except PvitError:
         return None
-    return manifest
+    return manifest if manifest.rows else None
 
 
 def _copy_network(catalog: Catalog, name: str, target: Path) -> None:

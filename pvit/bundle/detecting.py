@@ -1,20 +1,23 @@
 """A deployed detector: from images to classes, scores, p-values, verdicts and confidences."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from pvit.bundle.format import BundleManifest
+from pvit.bundle.lessons import Answers, answer
 from pvit.bundle.results import Detection, Verdict
-from pvit.bundle.writing import check_replaceable, write_bundle
+from pvit.bundle.rows import FeatureRows, Kept
+from pvit.bundle.scanning import Scan, scan
+from pvit.bundle.writing import Contents, check_replaceable, write_bundle
 from pvit.calibration import check_rate, p_values
-from pvit.combination import Combination
+from pvit.confidence import Confidence
 from pvit.errors import PvitError
 from pvit.files import replacing
 from pvit.hardware import Hardware
@@ -26,6 +29,9 @@ from pvit.networks.network import Network
 from pvit.outputs import Outputs
 from pvit.prefetch import prefetch
 from pvit.preprocessing import Preprocessing, prepare
+
+if TYPE_CHECKING:
+    from pvit.bundle.teaching import Changes
 
 Prepared = Mapping[Preprocessing, np.ndarray]
 
@@ -40,6 +46,12 @@ def nan_unless_finite(scores: Tensor, outputs: Mapping[str, Outputs]) -> Tensor:
     return scores + (torch.cat(arrays, dim=1) * 0).sum(dim=1)
 
 
+def confidences(confidence: Confidence, logits: Tensor, answers: Answers) -> Tensor:
+    """The classifier's, but where taught examples gave the class."""
+    taught = answers.confidence.to(logits.device).double()
+    return torch.where(taught < 0, confidence(logits), taught)
+
+
 def hardware_for(networks: Mapping[str, Network], device: str, precision: str) -> Hardware:
     """By default a model that was given to `fit` runs in float32, so that its answers stay."""
     exact = any(network.spec.preprocessing.exact for network in networks.values())
@@ -50,43 +62,62 @@ class Bundle:
     """What `fit` and `load` give. No call changes it, so threads may share one."""
 
     def __init__(
-        self,
-        manifest: BundleManifest,
-        networks: Mapping[str, Network],
-        detector: Combination,
-        calibration: Tensor,
-        hardware: Hardware,
+        self, contents: Contents, networks: Mapping[str, Network], hardware: Hardware
     ) -> None:
-        self.manifest, self.hardware, self.calibration = manifest, hardware, calibration
-        self._networks = networks
+        self.networks, self.hardware = networks, hardware
         self.group = NetworkGroup({n: each.for_inference(hardware) for n, each in networks.items()})
-        self.detector = detector.to(hardware.scoring_device)
         side = max(each.size for each in self.group.preprocessings)
         self.batch_size = min(hardware.batch_size(side), MAX_BATCH)
+        self._hold(contents)
+
+    def _hold(self, contents: Contents) -> None:
+        self.manifest, detector, self.calibration, self.kept, self.lessons = contents
+        self.detector = detector.to(self.hardware.scoring_device)
+        self.changes: Changes | None = None
+        """What `teach` or `calibrate` changed, if one of them has just made this bundle."""
 
     @property
     def classes(self) -> list[str]:
         return self.manifest.classes
 
+    @property
+    def known_rows(self) -> FeatureRows | None:
+        """A sample of the training images' features. A bundle from release 0.2.1 has none."""
+        return self.kept.known if self.kept else None
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(self.manifest, self.detector, self.calibration, self.kept, self.lessons)
+
+    def with_contents(self, contents: Contents) -> Self:
+        """Another bundle, which shares this one's networks."""
+        other = copy.copy(self)
+        other._hold(contents)
+        return other
+
+    def require_rows(self, command: str) -> Kept:
+        if self.kept is None:
+            raise PvitError(
+                f"This bundle is from an earlier release, and lacks the training features that "
+                f"`{command}` needs.\nRebuild it: run `pipeline upgrade` and `dvc repro` in its "
+                "workspace, or `pvit.fit` on its training images."
+            )
+        return self.kept
+
     def __repr__(self) -> str:
         manifest = self.manifest
+        taught = f"; {manifest.taught}" if manifest.taught else ""
         return (
             f"Bundle({len(self.classes):,} classes; {manifest.choice.formula}; calibrated on "
             f"{manifest.calibration_images:,} images for {100 * manifest.false_alarm_rate:g}% "
-            f"false alarms; on held-out images: {manifest.test})"
+            f"false alarms; on held-out images: {manifest.test}{taught})"
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the folder that `load` and the commands take. It replaces only a bundle."""
         check_replaceable(folder := Path(os.path.realpath(path)))
         with replacing(folder) as new:
-            write_bundle(
-                new,
-                self.manifest,
-                self.detector,
-                self.calibration,
-                lambda name, target: self._networks[name].save(target, ""),
-            )
+            write_bundle(new, self.contents, lambda name, to: self.networks[name].save(to, ""))
 
     def rate(self, false_alarm_rate: float | None = None) -> float:
         """The given rate or else the bundle's, if there are enough calibration scores for it."""
@@ -131,10 +162,48 @@ class Bundle:
     ) -> Iterator[Detection]:
         """As `detect`, but lazily: only a few batches are in memory at a time."""
         rate = self.rate(false_alarm_rate)
+        return (result for results, _ in self.read(images, rate, batch_size) for result in results)
+
+    def scan(
+        self,
+        images: Any,
+        false_alarm_rate: float | None = None,
+        false_discovery_rate: float | None = None,
+        batch_size: int | None = None,
+    ) -> Scan:
+        """Judge unlabelled images together, which finds more where unknown ones come in kinds.
+
+        With `false_discovery_rate`, at most that share of the flagged images is expected to be
+        known, in place of a share of the known images being flagged.
+        """
+        return scan(self, images, false_alarm_rate, false_discovery_rate, batch_size)
+
+    def teach(self, unknown: Any = None, known: Any = None, labels: Any = None) -> "Bundle":
+        """A new bundle that has also learnt these examples. Its `changes` say what that did.
+
+        Args:
+            unknown: Images or folders of them.
+            known: Folders of class folders, a mapping from class to images, or `(images, labels)`.
+                A class may be new. An image with no class keeps the one that it gets now.
+            labels: One or several CSV files of marks, as the review page writes them.
+        """
+        from pvit.bundle.teaching import teach
+
+        return teach(self, unknown, known, labels)
+
+    def calibrate(self, images: Any) -> "Bundle":
+        """A new bundle whose threshold comes from this random sample of known images."""
+        from pvit.bundle.teaching import calibrate
+
+        return calibrate(self, images)
+
+    def read(
+        self, images: Any, rate: float, batch_size: int | None = None
+    ) -> Iterator[tuple[list[Detection], FeatureRows | None]]:
+        """Each batch's results, and the rows of those that are no errors."""
         if batch_size is not None and batch_size < 1:
             raise PvitError(f"The batch size must be at least 1, not {batch_size}.")
-        loaded = self._load(each_image(images), batch_size)
-        return (result for batch in loaded for result in self._results(batch, rate))
+        return (self._results(batch, rate) for batch in self._load(each_image(images), batch_size))
 
     def outputs(self, images: Sequence[Prepared]) -> dict[str, Outputs]:
         """Each network's outputs for one batch of images, as `prepare` gives them."""
@@ -163,30 +232,40 @@ class Bundle:
 
     def _results(
         self, batch: list[Detection | tuple[str | None, Prepared]], rate: float
-    ) -> Iterator[Detection]:
+    ) -> tuple[list[Detection], FeatureRows | None]:
         readable = [entry[1] for entry in batch if isinstance(entry, tuple)]
-        figures = iter(self._predict(readable) if readable else ())
+        predictions, rows = self._predict(readable) if readable else ([], None)
+        figures, results = iter(predictions), []
         for entry in batch:
             if isinstance(entry, Detection):
-                yield entry
+                results.append(entry)
                 continue
             predicted, score, p_value, confidence = next(figures)
             if np.isfinite(score):
                 verdict: Verdict = "unknown" if p_value <= rate else "known"
                 name = self.classes[predicted]
-                yield Detection(entry[0], verdict, name, score, p_value, confidence=confidence)
+                result = Detection(entry[0], verdict, name, score, p_value, confidence=confidence)
+                results.append(result.linked(self))
             else:
-                yield Detection(entry[0], "error", error=NOT_FINITE)
+                results.append(Detection(entry[0], "error", error=NOT_FINITE))
+        return results, rows
 
     @torch.inference_mode()
-    def _predict(self, images: Sequence[Prepared]) -> list[tuple[int, float, float, float | None]]:
-        """Each image's class, score, p-value and confidence."""
+    def _predict(
+        self, images: Sequence[Prepared]
+    ) -> tuple[list[tuple[int, float, float, float | None]], FeatureRows]:
+        """Each image's class, score, p-value and confidence, and the rows of the finite scores."""
         # A caller's own autocast must not lower the precision of the heads.
         with torch.autocast(self.hardware.device.type, enabled=False):
             outputs = self.outputs(images)
         scores = nan_unless_finite(self.detector.score(outputs), outputs).cpu()
         logits = outputs[self.manifest.choice.classifier].logits.cpu()
-        columns = (logits.argmax(dim=1), scores, p_values(self.calibration, scores))
-        confidence = self.manifest.confidence
-        confidences = confidence(logits).tolist() if confidence else [None] * len(logits)
-        return list(zip(*(column.tolist() for column in columns), confidences, strict=True))
+        networks = self.kept.known.features if self.kept else ()
+        features = {name: outputs[name].features.cpu() for name in networks}
+        rows = FeatureRows(features, logits.argmax(dim=1), scores=scores)
+        answers = answer(self.lessons, features, scores, rows.labels)
+        columns = (answers.labels, answers.scores, p_values(self.calibration, answers.scores))
+        fitted = self.manifest.confidence
+        sure = confidences(fitted, logits, answers).tolist() if fitted else [None] * len(logits)
+        figures = list(zip(*(column.tolist() for column in columns), sure, strict=True))
+        return figures, rows.take(answers.scores.isfinite())

@@ -19,6 +19,7 @@ from pvit.terms import Choice
 
 DETECTOR_FILE = "detector.safetensors"
 CALIBRATION_FILE = "calibration.safetensors"
+ROWS_FILE = "rows.safetensors"
 NO_BUNDLE_FILE = "no-bundle.txt"
 REMEDY = "Copy the bundle again, or remake it with `pipeline bundle`."
 
@@ -27,10 +28,11 @@ def network_folder(bundle: Path, number: int) -> Path:
     return bundle / "networks" / str(number)
 
 
-def digests(bundle: Path, networks: int) -> dict[str, str]:
+def digests(bundle: Path, manifest: "BundleManifest") -> dict[str, str]:
     """Of the files that the manifest pins. Each network's manifest pins its weights in turn."""
     paths = [bundle / DETECTOR_FILE, bundle / CALIBRATION_FILE]
-    paths += [network_folder(bundle, number) / NetworkManifest.FILE for number in range(networks)]
+    paths += [bundle / ROWS_FILE] if manifest.rows else []
+    paths += [bundle / folder / NetworkManifest.FILE for folder in manifest.folders.values()]
     if missing := [path for path in paths if not path.is_file()]:
         raise StaleError(missing[0], "is missing", REMEDY)
     return {path.relative_to(bundle).as_posix(): file_digest(path) for path in paths}
@@ -69,20 +71,42 @@ class Threshold(Record):
     """Why `calibration` could not."""
 
 
+class RowNetworks(Record):
+    """The networks whose features ROWS_FILE holds, in the order in which they are joined."""
+
+    networks: list[str]
+    frozen: list[str]
+    """Those that were not trained on the training images."""
+
+
+class Taught(Record):
+    """How many examples a bundle has been taught."""
+
+    unknown: int
+    known: dict[str, int]
+
+    def __str__(self) -> str:
+        return f"taught {self.unknown:,} unknown and {sum(self.known.values()):,} known examples"
+
+
 class BundleManifest(Manifest):
     choice: Choice
     networks: list[str]
     """Their names, in the order of their folders."""
     classes: list[str]
+    """The classifier's, then any that were taught."""
     false_alarm_rate: float = Field(gt=0, lt=1)
     calibration_images: int
     test: FalseAlarms
     """At `false_alarm_rate`, on the groups in `test` that did not set the threshold."""
     test_by_class: dict[str, FalseAlarms] = Field(default_factory=dict)
     threshold: Threshold | None = None
-    """Format version 1 did not record it."""
+    """None after `calibrate`, and in format version 1."""
     confidence: Confidence | None = None
     """None with one class, and in format version 1."""
+    rows: RowNetworks | None = None
+    """None in format version 1, which therefore cannot scan or be taught."""
+    taught: Taught | None = None
     files: dict[str, str]
 
     @model_validator(mode="after")
@@ -108,7 +132,7 @@ class BundleManifest(Manifest):
             remedy = "Give the folder that `pipeline bundle` writes, artifacts/bundle."
             raise StaleError(bundle, f"is no bundle: it has no {cls.FILE}", remedy)
         manifest = cls.read(bundle, REMEDY, expect)
-        for name, digest in digests(bundle, len(manifest.networks)).items():
+        for name, digest in digests(bundle, manifest).items():
             if manifest.files.get(name) != digest:
                 raise StaleError(bundle / name, "is damaged, or from another bundle", REMEDY)
         return manifest

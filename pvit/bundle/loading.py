@@ -9,7 +9,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from pvit.bundle.detecting import Bundle, hardware_for
-from pvit.bundle.format import CALIBRATION_FILE, DETECTOR_FILE, REMEDY, BundleManifest
+from pvit.bundle.format import CALIBRATION_FILE, DETECTOR_FILE, REMEDY, ROWS_FILE, BundleManifest
+from pvit.bundle.lessons import Lessons
+from pvit.bundle.rows import Kept
+from pvit.bundle.writing import Contents
 from pvit.combination import Combination
 from pvit.manifest import StaleError
 from pvit.networks.factories import Factories
@@ -39,14 +42,26 @@ def load(
             state = _read(folder / DETECTOR_FILE)
             detector = Combination.from_state(manifest.choice, state, factories)
         calibration = _read(folder / CALIBRATION_FILE).get("scores", torch.empty(0))
+        kept, lessons = read_rows(folder, manifest)
     except SafetensorError:
         raise StaleError(folder, "holds a file that is no safetensors file", REMEDY) from None
     classes = networks[manifest.choice.classifier].spec.classes
-    if calibration.shape != (manifest.calibration_images,) or classes != manifest.classes:
+    listed = manifest.classes[: len(classes)] if manifest.taught else manifest.classes
+    if calibration.shape != (manifest.calibration_images,) or classes != listed:
         raise StaleError(folder, "does not hold what its manifest says", REMEDY)
-    return Bundle(
-        manifest, networks, detector, calibration, hardware_for(networks, device, precision)
-    )
+    contents = Contents(manifest, detector, calibration, kept, lessons)
+    return Bundle(contents, networks, hardware_for(networks, device, precision))
+
+
+def read_rows(folder: Path, manifest: BundleManifest) -> tuple[Kept | None, Lessons | None]:
+    if manifest.rows is None:
+        return None, None
+    state = _read(folder / ROWS_FILE)
+    try:
+        kept = Kept.from_state(state, manifest.rows.networks, manifest.rows.frozen)
+        return kept, Lessons.from_state(state, kept) if len(kept.examples) else None
+    except KeyError:
+        raise StaleError(folder, "does not hold what its manifest says", REMEDY) from None
 
 
 def _read(path: Path) -> dict[str, Tensor]:

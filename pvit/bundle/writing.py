@@ -2,15 +2,29 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors.torch import save
 from torch import Tensor
 
-from pvit.bundle.format import CALIBRATION_FILE, DETECTOR_FILE, BundleManifest, digests
+from pvit.bundle.format import CALIBRATION_FILE, DETECTOR_FILE, ROWS_FILE, BundleManifest, digests
+from pvit.bundle.lessons import Lessons
+from pvit.bundle.rows import Kept
 from pvit.combination import Combination
 from pvit.errors import PvitError
 from pvit.files import check_parents
 from pvit.networks.spec import WEIGHTS_FILE
+
+
+class Contents(NamedTuple):
+    """All that a bundle holds besides its networks."""
+
+    manifest: BundleManifest
+    detector: Combination
+    calibration: Tensor
+    """The calibration images' scores after any lessons, ascending."""
+    kept: Kept | None = None
+    lessons: Lessons | None = None
 
 
 def check_replaceable(folder: Path) -> None:
@@ -33,19 +47,20 @@ def check_replaceable(folder: Path) -> None:
 
 def write_bundle(
     folder: Path,
-    manifest: BundleManifest,
-    detector: Combination,
-    calibration: Tensor,
+    contents: Contents,
     save_network: Callable[[str, Path], object],
 ) -> BundleManifest:
     """Fill a new folder. Returns the manifest as written, with the files' digests.
 
     `save_network(name, target)` writes one network's folder, as `Network.save` does.
     """
+    manifest, detector, calibration, kept, lessons = contents
     for name, inner in manifest.folders.items():
         save_network(name, folder / inner)
     (folder / DETECTOR_FILE).write_bytes(save(detector.state()))
     (folder / CALIBRATION_FILE).write_bytes(save({"scores": calibration}))
-    manifest = manifest.model_copy(update={"files": digests(folder, len(manifest.networks))})
+    if kept:
+        (folder / ROWS_FILE).write_bytes(save(kept.state() | (lessons.state() if lessons else {})))
+    manifest = manifest.model_copy(update={"files": digests(folder, manifest)})
     manifest.write(folder)
     return manifest

@@ -1,23 +1,30 @@
 """From a choice of detector to all that a bundle holds besides its networks."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
-from torch import Tensor
 
-from pvit.bundle.format import BundleManifest
-from pvit.combination import Combination
+from pvit.bundle.format import BundleManifest, RowNetworks
+from pvit.bundle.writing import Contents
 from pvit.fitting.confidence import fit_confidence
 from pvit.fitting.fitter import Fitter
+from pvit.fitting.keeping import keep_rows
 from pvit.fitting.threshold import KNOWN_SPLITS, calibrate
 from pvit.terms import Choice
 
 
 def assemble(
-    fitter: Fitter, choice: Choice, false_alarm_rate: float, seed: int = 0, fingerprint: str = ""
-) -> tuple[BundleManifest, Combination, Tensor]:
-    """The manifest, the fitted detector, and the calibration scores in ascending order.
+    fitter: Fitter,
+    choice: Choice,
+    false_alarm_rate: float,
+    seed: int = 0,
+    fingerprint: str = "",
+    names: Sequence[str] = (),
+) -> Contents:
+    """The manifest lists no files until `write_bundle` has written them.
 
-    The manifest lists no files until `write_bundle` has written them.
+    `names` are those of the rows of `train`, as the bundle may reveal them.
     """
     rows, detector = fitter.rows, fitter.combination(choice.terms, choice.rare)
     scores = {
@@ -33,6 +40,7 @@ def assemble(
     guided = {term.network for term, each in pairs if each.needs_prior}
     specs = {name: rows.networks[name].spec for name in choice.networks}
     priors = [s.prior for name, s in specs.items() if s.prior and (s.token or name in guided)]
+    kept = keep_rows(rows, choice, result.threshold, scores[result.threshold.split], names)
     manifest = BundleManifest(
         fingerprint=fingerprint,
         choice=choice.without_paths(),
@@ -44,6 +52,7 @@ def assemble(
         test=result.test,
         test_by_class=result.by_class,
         confidence=fit_confidence(rows, choice.classifier, result.threshold),
+        rows=RowNetworks(networks=list(kept.known.features), frozen=list(kept.frozen)),
         files={},
     )
-    return manifest, detector, torch.from_numpy(result.scores)
+    return Contents(manifest, detector, torch.from_numpy(result.scores), kept)

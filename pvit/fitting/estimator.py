@@ -112,7 +112,7 @@ class EmbeddingDetector(OutlierMixin, BaseEstimator):
         choice = choose(
             fitter, self.detector if self.detector == "auto" else f"{NETWORK}/{self.detector}", seed
         )
-        _, self.detector_, self.calibration_ = assemble(fitter, choice, rate, seed)
+        _, self.detector_, self.calibration_, *_ = assemble(fitter, choice, rate, seed)
         self.formula_ = choice.formula.replace(f"{NETWORK}/", "")
         if len(self.calibration_) >= needed(self.false_alarm_rate):
             rank = threshold_rank(self.false_alarm_rate, len(self.calibration_))

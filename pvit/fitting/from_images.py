@@ -18,12 +18,13 @@ from pvit.fitting.cut import Known, group_images, new_rows, shuffle_key
 from pvit.fitting.examples import Example, Examples, class_list, named, read_examples
 from pvit.fitting.fitter import Fitter
 from pvit.fitting.in_memory import Part, cut_parts, head_for, outputs_by_split
+from pvit.fitting.keeping import relative_names
 from pvit.fitting.own_head import keep_classes, label_outputs
 from pvit.fitting.rows import NetworkRows, Rows, SplitRows
 from pvit.fitting.splits import USUAL_SHARE, Splitter
 from pvit.hardware import Hardware
 from pvit.images import UnreadableImage, decode
-from pvit.inputs import batches
+from pvit.inputs import batches, is_folder
 from pvit.names import KNOWN, check_spellings
 from pvit.networks.batches import Pixels, run_batch, stack
 from pvit.networks.factories import MODEL
@@ -131,10 +132,12 @@ def fit(
         detector = f"{rows.guide}/{detector}"
     fitter = Fitter(rows, hardware.scoring_device)
     choice = choose(fitter, detector, seed)
-    manifest, fitted, scores = assemble(fitter, choice, false_alarm_rate, seed)
+    paths = [items[row].name for row in parts["train"].members]
+    shown = relative_names(paths, [str(images)] if is_folder(images) else [])
+    contents = assemble(fitter, choice, false_alarm_rate, seed, names=shown)
     if choice.rare:
         log.warning(choice.rare)
-    return Bundle(manifest, {n: networks[n] for n in manifest.networks}, fitted, scores, hardware)
+    return Bundle(contents, {n: networks[n] for n in contents.manifest.networks}, hardware)
 
 
 def _check_arguments(model: Any, transform: Any, for_priors: Any, has_unseen: bool) -> None:

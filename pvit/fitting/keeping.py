@@ -1,0 +1,84 @@
+"""Pick the training and calibration rows whose features a bundle keeps."""
+
+import os
+from collections.abc import Sequence
+from pathlib import PurePath
+
+import numpy as np
+import torch
+
+from pvit.bundle.format import Threshold
+from pvit.bundle.rows import (
+    MAX_CALIBRATION_ROWS,
+    MAX_KNOWN_ROWS,
+    FeatureRows,
+    Kept,
+    balanced,
+    row_limit,
+)
+from pvit.fitting.rows import Rows
+from pvit.outputs import Outputs
+from pvit.terms import Choice
+
+
+def keep_rows(
+    rows: Rows, choice: Choice, threshold: Threshold, scores: np.ndarray, names: Sequence[str] = ()
+) -> Kept:
+    """`scores` are of the threshold's whole split, and `names` of the whole of `train`."""
+    own = {name: rows.networks[name] for name in choice.networks}
+    frozen = [n for n, each in own.items() if each.training == "frozen" and not each.specialised]
+    networks = list(dict.fromkeys([*frozen, *own]))
+    width = sum(each.head.weight.shape[1] for each in own.values())
+
+    def read(split: str, wanted: np.ndarray) -> tuple[dict[str, torch.Tensor], Outputs]:
+        outputs = {name: _take(rows, name, split, wanted) for name in networks}
+        return {n: each.features.float() for n, each in outputs.items()}, outputs[choice.classifier]
+
+    labels, counted = rows.splits["train"]
+    counted = np.sort(counted) if len(counted) else np.arange(len(labels))
+    sample = counted[balanced(labels[counted], row_limit(MAX_KNOWN_ROWS, width))]
+    features, outputs = read("train", sample)
+    shown = [names[row] if len(names) else f"image {row}" for row in sample]
+    known = FeatureRows(features, outputs.arrays()["labels"].long(), shown)
+    drawn = np.random.default_rng(0).permutation(threshold.rows)
+    sample = np.sort(drawn[: row_limit(MAX_CALIBRATION_ROWS, width)])
+    features, outputs = read(threshold.split, sample)
+    answers, own_scores = outputs.logits.argmax(dim=1), torch.from_numpy(scores[sample])
+    calibration = FeatureRows(features, answers, scores=own_scores)
+    return Kept(known, calibration, known.take(np.empty(0, int)), frozen)
+
+
+def _take(rows: Rows, network: str, split: str, wanted: np.ndarray) -> Outputs:
+    """Reads the split only as far as the last of the ascending rows."""
+    parts, start = [], 0
+    for batch in rows.networks[network].outputs[split]:
+        inside = wanted[(wanted >= start) & (wanted < start + len(batch))] - start
+        parts.append(batch.to("cpu")[torch.from_numpy(inside)])
+        if (start := start + len(batch)) > wanted[-1]:
+            break
+    return Outputs.concatenate(parts)
+
+
+def relative_names(paths: Sequence[str], sources: Sequence[str] = ()) -> list[str]:
+    """Each path relative to its source folder, so that a bundle tells nothing of the machine.
+
+    Other absolute paths lose the folder that they share, or else all but their last two parts.
+    """
+    roots = [PurePath(source) for source in sources]
+    names = [
+        next((path.relative_to(root) for root in roots if path.is_relative_to(root)), path)
+        for path in map(PurePath, paths)
+    ]
+    outside = {name.parent for name in names if _is_outside(name)}
+    alike = len({folder.anchor for folder in outside}) == 1
+    shared = len(PurePath(os.path.commonpath(list(outside))).parts) if alike else 0
+    return [
+        "/".join(name.parts[shared if shared > 1 else max(len(name.parts) - 2, 1) :])
+        if _is_outside(name)
+        else name.as_posix()
+        for name in names
+    ]
+
+
+def _is_outside(name: PurePath) -> bool:
+    return bool(name.anchor) or name.parts[:1] == ("..",)
