@@ -1,9 +1,10 @@
-"""The device and the precision, chosen from what the machine has."""
+"""The device, the precision and the back end, chosen from what the machine has."""
 
 import logging
 import os
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from typing import Self
 
 import torch
@@ -24,16 +25,22 @@ class UnsupportedGpu(PvitError):
 class Hardware:
     device: torch.device
     dtype: torch.dtype
+    backend: str = "auto"
+    """What runs the networks in inference on a CPU: see `Runner`."""
 
     @classmethod
-    def choose(cls, device: str = "auto", precision: str = "auto") -> Self:
+    def choose(cls, device: str = "auto", precision: str = "auto", backend: str = "auto") -> Self:
         """CUDA, then MPS, then the CPU; bfloat16 only where it is not emulated."""
         chosen = _best_device() if device == "auto" else _tried(device)
         if precision == "auto":
             precision = "bfloat16" if _has_bfloat16(chosen) else "float32"
         if precision not in ("float32", "bfloat16"):
             raise PvitError(f"The precision is auto, float32 or bfloat16, not {precision!r}.")
-        return cls(chosen, getattr(torch, precision))
+        if backend not in ("auto", "torch", "openvino"):
+            raise PvitError(f"The back end is auto, torch or openvino, not {backend!r}.")
+        if backend == "openvino" and not find_spec("openvino"):
+            raise PvitError("The back end openvino is not installed: `pip install openvino`.")
+        return cls(chosen, getattr(torch, precision), backend)
 
     def __str__(self) -> str:
         return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"

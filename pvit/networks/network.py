@@ -75,10 +75,12 @@ class Network(nn.Module):
         self.spec = self.spec.model_copy(update={"classes": classes})
 
     def forward(self, images: Tensor, prior_logits: Tensor | None = None) -> Outputs:
+        return self.outputs(self.features(images, prior_logits), prior_logits)
+
+    def features(self, images: Tensor, prior_logits: Tensor | None = None) -> Tensor:
         pixels = self.normalise(images)
         with self.autocast():
-            features = self.body(pixels, prior_logits) if self.spec.token else self.body(pixels)
-        return self.outputs(features, prior_logits)
+            return self.body(pixels, prior_logits) if self.spec.token else self.body(pixels)
 
     def normalise(self, images: Tensor) -> Tensor:
         """(N, 3, H, W) floats on the network's device. Only the uint8 pixels travel there."""

@@ -1,0 +1,120 @@
+"""Run a step of a `NetworkGroup` in OpenVINO, which needs no compiler on the machine."""
+
+import logging
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pvit.errors import PvitError
+from pvit.networks.group import Step
+from pvit.networks.probe import difference
+
+log = logging.getLogger(__name__)
+
+# How far the outputs may lie from torch's at the same precision, relative to their size.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+# Tracing and importing change the state of the whole process.
+_CONVERTING = threading.Lock()
+
+
+class CompiledStep:
+    """Converts `exact`, the step in float32, at the first call, and compares it with `eager`.
+
+    `eager` goes on running the step if that fails, and in a forked process, which lacks
+    OpenVINO's threads.
+    """
+
+    def __init__(self, name: str, exact: Step, eager: Step, dtype: torch.dtype) -> None:
+        self.name, self.exact, self.eager, self.dtype = name, exact, eager, dtype
+        self.chosen: Step | None = None
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if os.getpid() != self._process:
+            return self.eager(*inputs)
+        with self._lock:  # An OpenVINO request serves one call at a time, on all its threads.
+            self.chosen = self.chosen or self._choose(inputs)
+            return self.chosen(*inputs)
+
+    def _choose(self, inputs: Sequence[Tensor]) -> Step:
+        """Trace one row and compare two, which shows a batch size that the trace has fixed."""
+        pair = [torch.cat([each[:1], each[-1:].flip(1)]) for each in inputs]
+        try:
+            compiled = _compile(self.exact, [each[:1] for each in pair], self.dtype)
+            if (moved := difference(compiled(*pair), self.eager(*pair))) > TOLERANCE[self.dtype]:
+                raise PvitError(f"its outputs move by {moved:.1%}")
+        except Exception as error:  # Tracing and OpenVINO have no common type of error.
+            cause = str(error).strip().rpartition("\n")[2]
+            log.info("%s stays with torch, since OpenVINO cannot run it: %s", self.name, cause)
+            return self.eager
+        return compiled
+
+
+def _compile(step: Step, example: Sequence[Tensor], dtype: torch.dtype) -> Step:
+    with _CONVERTING, warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
+        openvino = _openvino()
+        inputs = tuple(_plain(each).clone() for each in example)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _KnownOperators():
+            traced = torch.jit.trace(_Traceable(step), inputs, check_trace=False)
+        shapes = [[-1, *each.shape[1:]] for each in inputs]
+        model = openvino.convert_model(traced, example_input=inputs, input=shapes)
+    settings = {
+        "INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_HYPER_THREADING": True,  # Or it may take fewer threads than were asked for.
+        "ENABLE_CPU_PINNING": False,  # Or several processes would share the same cores.
+    }
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    return lambda *given: torch.from_numpy(request.infer([_plain(x).numpy() for x in given])[0])
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return (tensor.float() if tensor.is_floating_point() else tensor).contiguous()
+
+
+@cache
+def _openvino() -> Any:
+    """Import OpenVINO without its telemetry, which would report the import and each conversion.
+
+    Its converter takes a silent stand-in when the telemetry package cannot be imported.
+    """
+    modules: dict[str, Any] = sys.modules
+    before, modules["openvino_telemetry"] = modules.get("openvino_telemetry"), None
+    try:
+        return import_module("openvino")
+    finally:
+        del modules["openvino_telemetry"]
+        if before:
+            modules["openvino_telemetry"] = before
+
+
+class _Traceable(torch.nn.Module):
+    def __init__(self, step: Step) -> None:
+        super().__init__()
+        self.step = step
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.step(*inputs)
+
+
+class _KnownOperators(TorchFunctionMode):
+    """Spells the two operators of `ViTBody` that OpenVINO lacks in ones that it has."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function == Tensor.mT.__get__:  # type: ignore[attr-defined]
+            return args[0].transpose(-2, -1)
+        if function is Tensor.diagonal and kwargs == {"dim1": 1, "dim2": 2}:
+            return args[0].flatten(1, 2)[:, :: int(args[0].shape[1]) + 1].movedim(1, -1)
+        return function(*args, **(kwargs or {}))
