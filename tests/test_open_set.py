@@ -9,8 +9,8 @@ from PIL import Image
 
 from pvit.errors import PvitError
 from pvit.fitting import heads
+from pvit.networks import runner
 from stages import open_set
-from stages.common import inference
 from stages.open_set.protocol import CLASS_COUNTS, published_trials, seeded_trials
 from stages.train import loop
 
@@ -86,14 +86,14 @@ def test_splits_that_share_classes_share_their_work(new_workspace, tmp_path, mon
     listed = ["cifar100=hundred.csv"]
     config = new_workspace(tmp_path / "w", *QUICK, "data.root=hundred", ood=listed, **paths)
     assert config.data.root == "../hundred"
-    trained, frozen, real_train, real_run = [], [], loop.train, inference.run_batch
+    trained, frozen, real_train, real_run = [], [], loop.train, runner.run_batch
     monkeypatch.setattr(loop, "train", lambda *given: trained.append(1) or real_train(*given))
 
     def counting(group, pixels, logits):
         frozen.extend(next(iter(pixels.values())) if "tiny" in group.networks else [])
         return real_run(group, pixels, logits)
 
-    monkeypatch.setattr(inference, "run_batch", counting)
+    monkeypatch.setattr(runner, "run_batch", counting)
     for _ in range(2):
         code, out, _ = cli(config.workspace.root, "open-set", "cifar+10", "cifar+50")
         assert code == 0 and "OSCR" in out

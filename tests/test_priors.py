@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from pvit.errors import PvitError
 from pvit.fitting.heads import Sample, collect, fit_head
+from pvit.networks import runner
 from stages import bundle, pack, priors, score, train
 from stages.common import inference
 from stages.common.catalog import Catalog
@@ -58,13 +59,13 @@ class Poison(nn.Module):
 @pytest.fixture
 def seen(monkeypatch):
     """The sizes of the batches that go through any network."""
-    sizes, real = [], inference.run_batch
+    sizes, real = [], runner.run_batch
 
     def counting(group, pixels, logits):
         sizes.append(len(next(iter(pixels.values()))))
         return real(group, pixels, logits)
 
-    monkeypatch.setattr(inference, "run_batch", counting)
+    monkeypatch.setattr(runner, "run_batch", counting)
     return sizes
 
 

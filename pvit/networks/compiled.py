@@ -1,5 +1,6 @@
 """Run a step of a `NetworkGroup` in OpenVINO, which needs no compiler on the machine."""
 
+import ctypes
 import logging
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 # Tracing and importing change the state of the whole process.
 _CONVERTING = threading.Lock()
+_models: "WeakSet[_Model]" = WeakSet()
 
 
 class CompiledStep:
@@ -50,7 +53,7 @@ class CompiledStep:
         """Trace one row and compare two, which shows a batch size that the trace has fixed."""
         pair = [torch.cat([each[:1], each[-1:].flip(1)]) for each in inputs]
         try:
-            compiled = _compile(self.exact, [each[:1] for each in pair], self.dtype)
+            compiled = _Model(self.exact, [each[:1] for each in pair], self.dtype)
             if (moved := difference(compiled(*pair), self.eager(*pair))) > TOLERANCE[self.dtype]:
                 raise PvitError(f"its outputs move by {moved:.1%}")
         except Exception as error:  # Tracing and OpenVINO have no common type of error.
@@ -60,22 +63,51 @@ class CompiledStep:
         return compiled
 
 
-def _compile(step: Step, example: Sequence[Tensor], dtype: torch.dtype) -> Step:
-    with _CONVERTING, warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
-        openvino = _openvino()
-        inputs = tuple(_plain(each).clone() for each in example)
+class _Model:
+    """A step as OpenVINO runs it, for batches of any size."""
+
+    def __init__(self, step: Step, example: Sequence[Tensor], dtype: torch.dtype) -> None:
+        with _CONVERTING, warnings.catch_warnings(action="ignore"), torch.inference_mode(False):
+            core = _openvino().Core()
+            model = self._convert(step, [_plain(each).clone() for each in example])
+        settings = {
+            "INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32",
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            "ENABLE_HYPER_THREADING": True,  # Or it may take fewer threads than were asked for.
+            "ENABLE_CPU_PINNING": False,  # Or several processes would share the same cores.
+        }
+        self.request = core.compile_model(model, "CPU", settings).create_infer_request()
+        _models.add(self)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return torch.from_numpy(self.request.infer([_plain(each).numpy() for each in inputs])[0])
+
+    def _convert(self, step: Step, inputs: list[Tensor]) -> Any:
+        """Not by `convert_model`, which reports each call to Intel and resets the root logger."""
+        from openvino import PartialShape, Type
+        from openvino.frontend import FrontEndManager
+        from openvino.frontend.pytorch.ts_decoder import TorchScriptPythonDecoder
+
         with torch.no_grad(), torch.autocast("cpu", enabled=False), _KnownOperators():
-            traced = torch.jit.trace(_Traceable(step), inputs, check_trace=False)
-        shapes = [[-1, *each.shape[1:]] for each in inputs]
-        model = openvino.convert_model(traced, example_input=inputs, input=shapes)
-    settings = {
-        "INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "ENABLE_HYPER_THREADING": True,  # Or it may take fewer threads than were asked for.
-        "ENABLE_CPU_PINNING": False,  # Or several processes would share the same cores.
-    }
-    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
-    return lambda *given: torch.from_numpy(request.infer([_plain(x).numpy() for x in given])[0])
+            traced = torch.jit.trace(_Traceable(step), tuple(inputs), check_trace=False)
+        # The model reads its weights from the decoder's memory, so that must live as long.
+        self._decoder = TorchScriptPythonDecoder(traced, example_input=inputs)
+        frontend = FrontEndManager().load_by_framework("pytorch")
+        source = frontend.load(self._decoder)
+        for place, each in zip(source.get_inputs(), inputs, strict=True):
+            source.set_partial_shape(place, PartialShape([-1, *each.shape[1:]]))
+            source.set_element_type(place, Type(each.numpy().dtype))
+        return frontend.convert(source)
+
+
+def _never_free_models() -> None:
+    """In a forked process, freeing a model would wait for ever for threads that it lacks."""
+    for model in _models:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(model))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_never_free_models)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -84,9 +116,9 @@ def _plain(tensor: Tensor) -> Tensor:
 
 @cache
 def _openvino() -> Any:
-    """Import OpenVINO without its telemetry, which would report the import and each conversion.
+    """Import OpenVINO without its telemetry, which would report the import to Intel.
 
-    Its converter takes a silent stand-in when the telemetry package cannot be imported.
+    It takes a silent stand-in when the telemetry package cannot be imported.
     """
     modules: dict[str, Any] = sys.modules
     before, modules["openvino_telemetry"] = modules.get("openvino_telemetry"), None

@@ -64,13 +64,15 @@ class NetworkGroup(nn.Module):
 
 
 def _lower(network: Network, blocks: int, images: Tensor) -> Tensor:
-    assert isinstance(body := network.body, ViTBody)
+    body = network.body
+    assert isinstance(body, ViTBody)
     with network.autocast():
         return body.advance(body.embed(network.normalise(images)), 0, blocks)
 
 
 def _upper(network: Network, blocks: int, tokens: Tensor, logits: Tensor | None = None) -> Tensor:
-    assert isinstance(body := network.body, ViTBody)
+    body = network.body
+    assert isinstance(body, ViTBody)
     with network.autocast():
         return body.finish(tokens, body.prior_token(logits), start=blocks)
 

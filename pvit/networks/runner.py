@@ -19,7 +19,7 @@ from pvit.outputs import Outputs
 
 # Core-seconds, fitted to `python -m benchmarks backends`. Starting OpenVINO costs some for each
 # network and some for each parameter; it then saves some for each parameter on an image of 224 px.
-START_A_NETWORK = 1.0
+START_A_NETWORK = 0.5
 START_A_PARAMETER = 1.5e-8
 SAVED_A_PARAMETER = {torch.float32: 2.5e-9, torch.bfloat16: 4e-10}
 

@@ -11,9 +11,9 @@ import torch
 from pvit.errors import PvitError
 from pvit.files import fingerprint, replacing
 from pvit.hardware import Hardware
-from pvit.networks.batches import Pixels, run_batch, stack
-from pvit.networks.group import NetworkGroup
+from pvit.networks.batches import Pixels, stack
 from pvit.networks.network import Network
+from pvit.networks.runner import Runner
 from pvit.prefetch import prefetch
 from pvit.preprocessing import prepare
 from pvit.progress import progress
@@ -54,15 +54,14 @@ class Inference:
         guide: str | None = None,
     ) -> None:
         self.catalog, self.ranks, self.networks, self.guide = catalog, ranks, networks, guide
-        self.runtime = catalog.config.runtime
-        self.hardware = Hardware.choose(self.runtime.device, self.runtime.precision)
+        self.runtime = runtime = catalog.config.runtime
+        self.hardware = Hardware.choose(runtime.device, runtime.precision, runtime.backend)
         root = catalog.workspace.parts / ("trained" if guide else "priors")
         self.parts = {
             name: Parts(root, network.body_fingerprint(), network.spec.width)
             for name, network in networks.items()
         }
-        self._fast = cache(lambda name: networks[name].for_inference(self.hardware))
-        self._group = cache(lambda names: NetworkGroup({name: self._fast(name) for name in names}))
+        self._runner = cache(lambda names: Runner({n: networks[n] for n in names}, self.hardware))
         self.keys = cache(self._keys)
         self.guide_store = cache(lambda split: catalog.store(guide, split) if guide else None)
 
@@ -82,11 +81,13 @@ class Inference:
             log.info("%s: %d of %d shards are done.", split, len(wanted) - len(jobs), len(wanted))
         mine = jobs[self.ranks.rank :: self.ranks.size]
         total = sum(wanted[job.chunk].rows for job in mine)
+        if mine:
+            self._runner(mine[-1].names).expect(total)
         with progress(f"{', '.join(names)}: {split}", total=total) as bar:
             done: list[dict[str, torch.Tensor]] = []
             batches = prefetch(self._load, self._batches(mine), self.runtime.workers)
             for job, index, rows, pixels, logits in batches:
-                outputs = run_batch(self._group(job.names), pixels, logits)
+                outputs = self._runner(job.names)(pixels, logits)
                 done.append({name: each.features for name, each in outputs.items()})
                 bar.update(len(rows))
                 if rows.stop == len(index.paths):
