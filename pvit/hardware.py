@@ -33,7 +33,7 @@ class Hardware:
         """CUDA, then MPS, then the CPU; bfloat16 only where it is not emulated."""
         chosen = _best_device() if device == "auto" else _tried(device)
         if precision == "auto":
-            precision = "bfloat16" if _has_bfloat16(chosen) else "float32"
+            precision = "bfloat16" if has_bfloat16(chosen) else "float32"
         if precision not in ("float32", "bfloat16"):
             raise PvitError(f"The precision is auto, float32 or bfloat16, not {precision!r}.")
         if backend not in ("auto", "torch", "openvino"):
@@ -104,7 +104,7 @@ def _warn_once(message: str) -> None:
     log.warning(message)
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     features = torch.cpu.get_capabilities() if device.type == "cpu" else {}

@@ -9,6 +9,7 @@ from torch import Tensor
 from pvit.detectors.base import Detector
 from pvit.detectors.numerics import energy, to_float64, unit
 from pvit.detectors.reference import Reference
+from pvit.detectors.screening import Screen, is_worth_screening
 from pvit.detectors.statistics import Bank
 from pvit.outputs import Outputs
 
@@ -27,12 +28,19 @@ class Neighbours(Detector):
     bank: Tensor
     ranks: Tensor  # 1 to k. As a shape, the fitted k is saved with the state and fixed in a trace.
 
-    def similarities(self, cosines: Tensor, tile: slice, out: Tensor | None) -> Tensor:
-        """What neighbours are ranked by, given the cosines (T, N) of those rows of the bank.
+    _screen: Screen | None = None
 
-        The result may be written to `out`.
-        """
-        return cosines
+    @property
+    def scales(self) -> Tensor | None:
+        """(M,). Neighbours are ranked by their cosines times these, or else by the cosines."""
+        return None
+
+    def screen(self) -> Screen:
+        """The bank's rounded copy, which is made at the first large search and then kept."""
+        kept = self._screen
+        if not (kept and kept.bank is self.bank and kept.scales is self.scales):
+            kept = self._screen = Screen(self.bank, self.scales)
+        return kept
 
     def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
         """The score (N,), from the k largest similarities (N, k) in any order."""
@@ -50,9 +58,30 @@ class Neighbours(Detector):
 
 
 def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) -> Tensor:
-    """Scores (N, len(detectors)) of detectors with the same bank, from one product with it."""
+    """Scores (N, len(detectors)) of detectors with the same bank, which share its products."""
+    queries, most = unit(features), max(len(each.ranks) for each in detectors)
+    find = _screened if is_worth_screening(detectors[0].bank, queries, most) else _in_tiles
+    pairs = zip(detectors, find(detectors, queries), strict=True)
+    return torch.stack([each.confidence(to_float64(found), logits) for each, found in pairs], 1)
+
+
+def _screened(detectors: Sequence[Neighbours], queries: Tensor) -> list[Tensor]:
+    """As `_in_tiles`, which is left only the queries whose neighbours a `Screen` cannot prove."""
+    searches: dict[int, tuple[Tensor, Tensor]] = {}
+    for each in sorted(detectors, key=lambda each: -len(each.ranks)):
+        if id(each.scales) not in searches:
+            searches[id(each.scales)] = each.screen().largest(queries, len(each.ranks))
+    found = [searches[id(each.scales)][0][:, : len(each.ranks)].clone() for each in detectors]
+    unproved = ~torch.stack([proved for _, proved in searches.values()]).all(0)
+    if unproved.any():
+        for values, exact in zip(found, _in_tiles(detectors, queries[unproved]), strict=True):
+            values[unproved] = exact
+    return found
+
+
+def _in_tiles(detectors: Sequence[Neighbours], queries: Tensor) -> list[Tensor]:
+    """For each detector, the k largest similarities (N, k) in any order."""
     bank = detectors[0].bank
-    queries = unit(features)
     candidates: list[list[Tensor]] = [[] for _ in detectors]
     spare = None
     for start in range(0, len(bank), TILE_ROWS):
@@ -62,14 +91,13 @@ def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) ->
         spare = None if cosines.requires_grad or cosines.dtype != bank.dtype else cosines
         for detector, found in zip(detectors, candidates, strict=True):
             out = spare if found is candidates[-1] else None  # Nobody reads the cosines after it.
-            found.append(_shortlist(detector.similarities(cosines, tile, out), len(detector.ranks)))
+            scales = detector.scales
+            values = cosines if scales is None else torch.mul(cosines, scales[tile, None], out=out)
+            found.append(_shortlist(values, len(detector.ranks)))
             if sum(part.shape[0] for part in found) > TILE_ROWS:
                 found[:] = [_largest(torch.cat(found), len(detector.ranks))]
-    scores = [
-        detector.confidence(to_float64(_largest(torch.cat(found), len(detector.ranks)).T), logits)
-        for detector, found in zip(detectors, candidates, strict=True)
-    ]
-    return torch.stack(scores, 1)
+    pairs = zip(detectors, candidates, strict=True)
+    return [_largest(torch.cat(found), len(detector.ranks)).T for detector, found in pairs]
 
 
 def _largest(values: Tensor, k: int) -> Tensor:
@@ -151,8 +179,9 @@ class NeighbourGuided(Neighbours):
         bank = reference[Bank]
         return _bank_state(bank, self.k) | {"energies": bank.energies}
 
-    def similarities(self, cosines: Tensor, tile: slice, out: Tensor | None) -> Tensor:
-        return torch.mul(cosines, self.energies[tile, None], out=out)
+    @property
+    def scales(self) -> Tensor:
+        return self.energies
 
     def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
         return energy(logits) * largest.mean(1)
