@@ -2,13 +2,12 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-import zarr
-from zarr.codecs import Crc32cCodec
 
 from pvit.manifest import Manifest, StaleError
 
@@ -53,6 +52,9 @@ def write_store(
     folder: Path, chunks: Iterable[Chunk], rows: int, chunk_rows: int, **manifest: Any
 ) -> None:
     """Write `chunks` in order, then the manifest, whose other fields are `manifest`."""
+    import zarr
+    from zarr.codecs import Crc32cCodec
+
     group = zarr.create_group(str(folder))
     arrays: dict[str, Any] = {}
     checksums: dict[str, list[int]] = {}
@@ -95,6 +97,8 @@ class Store:
         return range(len(self.manifest.keys))
 
     def read(self, name: str, chunk: int) -> np.ndarray:
+        import zarr  # Commands that only read manifests should not wait for it.
+
         size = self.manifest.chunk_rows
         try:
             if name not in self._arrays:
@@ -125,3 +129,10 @@ class Store:
         for chunk in self.chunks:
             arrays: dict[str, Any] = {name: self.read(name, chunk) for name in names}
             yield Outputs(**arrays)
+
+
+def stores_below(root: Path) -> Iterator[Store]:
+    """Each store `root/NETWORK/SPLIT.zarr` whose manifest is undamaged, current or not."""
+    for folder in sorted(root.glob("*/*.zarr")):
+        with suppress(StaleError):
+            yield Store.open(folder, remedy="")

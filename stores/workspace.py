@@ -26,6 +26,9 @@ class Workspace:
         self.work = root / ".work"
         """Unfinished work. Neither git nor DVC tracks it, so it outlives a killed stage."""
         self.parts = self.work / "parts"
+        self.digests = self.work / "pack" / "digests"
+        """Of the images in earlier shards, for which a prior's store still has rows."""
+        self.sketches = self.work / "pack" / "sketches.sqlite"
         self.checkpoints = self.work / "checkpoints"
 
     def dataset(self, name: str) -> Path:
@@ -35,6 +38,10 @@ class Workspace:
     def shards(self, source: str) -> Path:
         """The shards of the source `train`, `test` or `ood-NAME`."""
         return self.artifacts / "shards" / source
+
+    def packed_sources(self) -> list[Path]:
+        """The folders of shards that exist, whether or not the settings list them."""
+        return sorted((self.artifacts / "shards").glob("*/"))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

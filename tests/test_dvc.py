@@ -58,7 +58,7 @@ def test_a_workspace_through_its_life(new_workspace, images, tmp_path):
     packs = {"pack-ood@noise", "pack-ood@digits"}
     assert set(stages) == packs | {"precompute-priors", "predict", "score", "report"}
     assert set(re.findall(r"stored (\S+)", said)) == {"ood-noise", "ood-digits"}
-    assert "1 of 2 shards are done" in said
+    assert "ood-digits: 64 of 99 images are done" in said
 
     # A clone at another path, on which the images are absent
     shell("dvc", "remote", "add", "--default", "local", tmp_path / "remote", cwd=root)

@@ -123,7 +123,7 @@ def test_an_interrupted_run_resumes_and_no_image_is_seen_twice(
 def test_a_new_ood_set_costs_only_its_own_images(workspace, images, seen):
     before = (workspace.workspace.priors / "for-training.json").read_bytes()
     run_stages(changed(workspace, f"data.ood.zeros={images / 'test/d0'}"))
-    assert seen == [25, 25]  # The prior, then PViT
+    assert seen == [25]  # PViT. The prior has seen these images in `test`.
     assert (workspace.workspace.priors / "for-training.json").read_bytes() == before
     run_stages(workspace)
     assert not list(workspace.workspace.artifacts.rglob("*zeros*"))

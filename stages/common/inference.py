@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import compress
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ import torch
 from pvit.errors import PvitError
 from pvit.files import fingerprint, replacing
 from pvit.hardware import Hardware
+from pvit.manifest import StaleError
 from pvit.networks.batches import Pixels, stack
 from pvit.networks.network import Network
 from pvit.networks.runner import Runner
@@ -19,7 +22,8 @@ from pvit.preprocessing import prepare
 from pvit.progress import progress
 from stages.common.catalog import Catalog
 from stages.common.ranks import Ranks
-from stores.outputs import Chunk, write_store
+from stores.digests import DigestSet, as_array, digests_by_key
+from stores.outputs import Chunk, Store, stores_below, write_store
 from stores.parts import Parts
 from stores.shards import ShardIndex
 
@@ -28,11 +32,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Job:
-    """One shard, and the networks that have yet to see it."""
+    """Some rows of one shard, and the networks that have yet to see them."""
 
     split: str
     chunk: int
     names: tuple[str, ...]
+    rows: np.ndarray
 
 
 def _check_finite(name: str, values: np.ndarray, paths: Sequence[str] | np.ndarray) -> None:
@@ -43,7 +48,8 @@ def _check_finite(name: str, values: np.ndarray, paths: Sequence[str] | np.ndarr
 class Inference:
     """Computes features a shard at a time, and later joins them with a head into stores.
 
-    With `guide`, the networks read that prior's stored logits.
+    A prior runs only on the images for which no part and no store of its body has a row. With
+    `guide`, the networks read that prior's stored logits, and only whole shards are reused.
     """
 
     def __init__(
@@ -62,6 +68,7 @@ class Inference:
             for name, network in networks.items()
         }
         self._runner = cache(lambda names: Runner({n: networks[n] for n in names}, self.hardware))
+        self._digests = cache(lambda: digests_by_key(catalog.workspace))
         self.keys = cache(self._keys)
         self.guide_store = cache(lambda split: catalog.store(guide, split) if guide else None)
 
@@ -73,16 +80,20 @@ class Inference:
             return [fingerprint(*pair) for pair in pairs]
         return keys
 
+    def _row_keys(self, split: str, chunk: int) -> np.ndarray:
+        """For each row of a shard, a digest of all that goes into the networks."""
+        shard, key = self.catalog.split(split).shards[chunk], self.keys(split)[chunk]
+        if self.guide:
+            return as_array([fingerprint(key, row) for row in range(shard.rows)])
+        return as_array(shard.index().digests)
+
     def compute(self, split: str, names: Sequence[str], shards: int | None = None) -> None:
         """Compute these networks' missing features for a split, or its first `shards` shards."""
         jobs = self.ranks.on_first(lambda: self._plan(split, names, shards))
-        wanted = self.catalog.split(split).shards[:shards]
-        if jobs and len(jobs) < len(wanted):
-            log.info("%s: %d of %d shards are done.", split, len(wanted) - len(jobs), len(wanted))
         mine = jobs[self.ranks.rank :: self.ranks.size]
-        total = sum(wanted[job.chunk].rows for job in mine)
-        if mine:
-            self._runner(mine[-1].names).expect(total)
+        total = sum(len(job.rows) for job in mine)
+        for together in {job.names for job in mine}:
+            self._runner(together).expect(sum(len(j.rows) for j in mine if j.names == together))
         with progress(f"{', '.join(names)}: {split}", total=total) as bar:
             done: list[dict[str, torch.Tensor]] = []
             batches = prefetch(self._load, self._batches(mine), self.runtime.workers)
@@ -90,34 +101,51 @@ class Inference:
                 outputs = self._runner(job.names)(pixels, logits)
                 done.append({name: each.features for name, each in outputs.items()})
                 bar.update(len(rows))
-                if rows.stop == len(index.paths):
+                if rows[-1] == job.rows[-1]:
                     for name in job.names:
                         self._keep(name, job, index, torch.cat([batch[name] for batch in done]))
                     done = []
         self.ranks.barrier()
 
     def _plan(self, split: str, names: Sequence[str], shards: int | None) -> list[Job]:
-        keys = self.keys(split)[:shards]
+        keys, workspace = self.keys(split)[:shards], self.catalog.workspace
+        chunks = [self._row_keys(split, chunk) for chunk in range(len(keys))]
+        wanted = DigestSet(chunks)
+        known = dict(zip(keys, chunks, strict=True)) if self.guide else self._digests()
+        stores = list(stores_below(workspace.predictions if self.guide else workspace.priors))
         for name in names:
-            self.parts[name].salvage(self.catalog.store_folder(name, split), set(keys))
-        missing = [tuple(name for name in names if not self.parts[name].has(key)) for key in keys]
-        return [Job(split, chunk, lacking) for chunk, lacking in enumerate(missing) if lacking]
+            self.parts[name].salvage(stores, known, wanted)
+        held = [self.parts[name].held() for name in names]
+        jobs: list[Job] = []
+        start = 0
+        for chunk, digests in enumerate(chunks):
+            is_first = wanted.places(digests) == start + np.arange(len(digests))
+            lacking = zip(*((is_first & ~each.has(digests)).tolist() for each in held), strict=True)
+            rows: dict[tuple[str, ...], list[int]] = {}
+            for row, flags in enumerate(lacking):
+                rows.setdefault(tuple(compress(names, flags)), []).append(row)
+            jobs += [Job(split, chunk, some, np.array(rows[some])) for some in rows if some]
+            start += len(digests)
+        total = sum(shard.rows for shard in self.catalog.split(split).shards[:shards])
+        if 0 < (left := sum(len(job.rows) for job in jobs)) < total:
+            log.info("%s: %d of %d images are done.", split, total - left, total)
+        return jobs
 
     def _batches(
         self, jobs: list[Job]
-    ) -> Iterator[tuple[Job, ShardIndex, range, np.ndarray | None]]:
+    ) -> Iterator[tuple[Job, ShardIndex, np.ndarray, np.ndarray | None]]:
         for job in jobs:
             shard = self.catalog.split(job.split).shards[job.chunk]
             store = self.guide_store(job.split)
             index, logits = shard.index(), store.read("logits", job.chunk) if store else None
             side = max(self.networks[name].spec.preprocessing.size for name in job.names)
             size = self.runtime.batch_size or self.hardware.batch_size(side)
-            for start in range(0, shard.rows, size):
-                yield job, index, range(start, min(start + size, shard.rows)), logits
+            for start in range(0, len(job.rows), size):
+                yield job, index, job.rows[start : start + size], logits
 
     def _load(
-        self, task: tuple[Job, ShardIndex, range, np.ndarray | None]
-    ) -> tuple[Job, ShardIndex, range, Pixels, torch.Tensor | None]:
+        self, task: tuple[Job, ShardIndex, np.ndarray, np.ndarray | None]
+    ) -> tuple[Job, ShardIndex, np.ndarray, Pixels, torch.Tensor | None]:
         job, index, rows, logits = task
         wanted = [self.networks[name].spec.preprocessing for name in job.names]
         images = [prepare(index.read(row), wanted) for row in rows]
@@ -126,18 +154,18 @@ class Inference:
 
     def _keep(self, name: str, job: Job, index: ShardIndex, features: torch.Tensor) -> None:
         values = features.cpu().numpy()
-        _check_finite(name, values, index.paths)
-        self.parts[name].write(self.keys(job.split)[job.chunk], values)
+        _check_finite(name, values, [index.paths[row] for row in job.rows])
+        self.parts[name].write(self._row_keys(job.split, job.chunk)[job.rows], values)
 
     def labelled(
         self, name: str, split: str, classes: Sequence[str], shards: int | None = None
     ) -> Iterator[Chunk]:
         """The computed features, with their labels and paths, a shard at a time."""
         data = self.catalog.split(split)
-        for shard, key in zip(data.shards[:shards], self.keys(split), strict=False):
+        for chunk, shard in enumerate(data.shards[:shards]):
             index = shard.index()
             yield {
-                "features": self.parts[name].read(key),
+                "features": self.parts[name].read(self._row_keys(split, chunk)),
                 "labels": data.relabel(index.labels, classes),
                 "paths": np.array(index.paths, dtype=object),
             }
@@ -161,6 +189,9 @@ class Inference:
                 yield {"logits": logits, **chunk, **prior}
 
         target = self.catalog.store_folder(name, split)
+        if not self.guide:  # Images of the old store may now lie in a split that is yet to come.
+            with suppress(StaleError):
+                self.parts[name].salvage([Store.open(target, "")], self._digests())
         with replacing(target, self.catalog.workspace.work) as folder:
             write_store(
                 folder,

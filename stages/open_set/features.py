@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache
-
-import numpy as np
 
 from stages.common.catalog import Catalog
 from stages.common.inference import Inference
 from stages.common.ranks import Ranks
 from stages.priors import load_from_source, show_whole_frame
+from stores.digests import packed_digests
+from stores.parts import Parts
 
 log = logging.getLogger(__name__)
 
@@ -30,19 +28,12 @@ class SharedFeatures:
                 )
         inference = Inference(catalog, Ranks(), networks)
         self.parts = inference.parts
-        self.places: dict[str, tuple[str, int]] = {}
-        for name, split in catalog.splits(splits).items():
-            inference.compute(name, list(networks))
-            for shard in split.shards:
-                digests = enumerate(shard.index().digests)
-                self.places |= {digest: (shard.key, row) for row, digest in digests}
+        for split in splits:
+            inference.compute(split, list(networks))
 
     def copy_to(self, nested: Catalog) -> None:
         """Leave the features where `precompute-priors` looks for work that is already done."""
         for parts in self.parts.values():
-            theirs = replace(parts, root=nested.workspace.parts / parts.root.name)
-            read = lru_cache(maxsize=1024)(parts.read)
-            for split in nested.splits(nested.config.splits).values():
-                for shard in split.shards:
-                    places = (self.places[digest] for digest in shard.index().digests)
-                    theirs.write(shard.key, np.stack([read(key)[row] for key, row in places]))
+            theirs = Parts(nested.workspace.parts / parts.root.name, parts.body, parts.width)
+            for digests in packed_digests(map(nested.workspace.shards, nested.config.sources)):
+                theirs.write(digests, parts.read(digests))

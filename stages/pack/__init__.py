@@ -20,6 +20,7 @@ from stages.common.splits import check_names, source_manifest, splitter
 from stages.config import Config
 from stages.pack import cutting
 from stages.pack.writing import pack_items
+from stores.digests import remember
 from stores.shards import SourceManifest
 from stores.sources import Location, PassedOver, Several, open_source
 
@@ -42,8 +43,9 @@ def run(config: Config, sources: Sequence[str] | None = None) -> None:
     for name, source in opened.items():
         _pack(config, name, source)
     if not config.has_overrides:
-        for folder in config.workspace.shards("train").parent.glob("*/"):
+        for folder in config.workspace.packed_sources():
             if folder.name not in config.sources:
+                remember(config.workspace, folder)
                 remove(folder)
                 remove(_stamp_file(config, folder.name))
 

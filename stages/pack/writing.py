@@ -17,6 +17,7 @@ from stages.common.splits import pack_settings, splitter
 from stages.config import Config
 from stages.pack import cutting
 from stages.pack.intake import Row, Spool, checked_items, spooling
+from stores.digests import remember
 from stores.shards import GROUPS, UNREADABLE, ShardRecord, SourceManifest, SplitWriter
 from stores.sources import Item
 
@@ -61,6 +62,7 @@ def pack_items(
                 fingerprint=fingerprint(body, digests), splits=records, **body
             )
             manifest.write(folder)
+            remember(config.workspace, config.workspace.shards(source))
     finally:
         remove(scratch)
     _report(manifest, config, source)
