@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from pvit.copies import sketchbook
 from pvit.errors import PvitError
 from pvit.manifest import StaleError
 from stages import pack
@@ -77,7 +78,11 @@ def root(tmp_path, caplog):
 
 @pytest.fixture
 def no_decoding(monkeypatch):
-    return lambda: monkeypatch.setattr(intake, "decode", lambda *_, **__: pytest.fail("decoded"))
+    def forbid():
+        for module in (intake, sketchbook):
+            monkeypatch.setattr(module, "decode", lambda *_, **__: pytest.fail("decoded"))
+
+    return forbid
 
 
 def test_every_image_lands_once_with_its_bytes_and_class(root):

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pvit.copies.sketches import KEYPOINTS, MIRRORED, Sketches
+from pvit.copies.sketchbook import Sketches
+from pvit.copies.sketches import KEYPOINTS, MIRRORED
 
 WIDTH = 32
 TREES = 5
@@ -18,12 +19,13 @@ _FIRST_HALF = np.flatnonzero(np.arange(128) < MIRRORED)
 class KeypointIndex:
     """Every keypoint as WIDTH bytes that stay the same when its image is turned or mirrored."""
 
-    def __init__(self, sketches: Sketches) -> None:
+    def __init__(self, sketches: Sketches, counts: np.ndarray) -> None:
+        """`counts` are the numbers of the sketches' keypoints."""
         spread = np.linspace(0, len(sketches) - 1, min(len(sketches), 500), dtype=int)
         sample = np.concatenate([_invariant(_used(np.array([sketches[n]]))) for n in spread])
         mean = sample.sum(axis=0) / max(len(sample), 1)
         axes = np.linalg.eigh((sample - mean).T @ (sample - mean))[1][:, -WIDTH:]
-        self.owners = np.repeat(np.arange(len(sketches), dtype=np.int32), sketches.column("count"))
+        self.owners = np.repeat(np.arange(len(sketches), dtype=np.int32), counts)
         self.codes = np.empty((len(self.owners), WIDTH), np.int8)
         start = 0
         for block in sketches.blocks():

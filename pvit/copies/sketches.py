@@ -1,9 +1,6 @@
 """What is kept of an image in order to find its copies: a grey thumbnail and its SIFT keypoints."""
 
 import hashlib
-import threading
-from collections.abc import Iterator
-from typing import BinaryIO
 
 import cv2
 import numpy as np
@@ -50,33 +47,3 @@ def sketch(image: Image.Image) -> np.ndarray:
         record["points"][:count] = [point.pt for point in points[:count]]
         record["descriptors"][:count] = descriptors[:count]
     return record
-
-
-class Sketches:
-    """A list of sketches in a file, so that they take no memory. Threads may read it at once."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._lock, self._count = file, threading.Lock(), 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def append(self, record: np.ndarray) -> None:
-        self._file.seek(self._count * SKETCH.itemsize)
-        self._file.write(record.tobytes())
-        self._count += 1
-
-    def __getitem__(self, number: int) -> np.void:
-        return self._read(number, 1)[0]
-
-    def blocks(self, size: int = 256) -> Iterator[np.ndarray]:
-        return (self._read(start, size) for start in range(0, self._count, size))
-
-    def column(self, name: str) -> np.ndarray:
-        """One field of every sketch. A view of it would keep its whole block in memory."""
-        return np.concatenate([block[name].copy() for block in self.blocks()])
-
-    def _read(self, start: int, count: int) -> np.ndarray:
-        with self._lock:
-            self._file.seek(int(start) * SKETCH.itemsize)
-            return np.frombuffer(self._file.read(count * SKETCH.itemsize), SKETCH)

@@ -5,13 +5,15 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pvit.errors import PvitError
 from pvit.fitting.splits import Splitter
+
+if TYPE_CHECKING:
+    from pvit.copies.sketchbook import Sketchbook
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +42,35 @@ def shuffle_key(seed: int, digest: str) -> bytes:
 
 
 def group_images(
-    known: Sequence[Known],
-    images: Iterable[Any] | None,
-    workers: int | None = None,
-    scratch: Path | None = None,
+    known: Sequence[Known], images: Iterable[Any] | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each image's group, and whether it is blank. Near-copies are found if `images` are given."""
-    from pvit.copies import find_copies, merge_groups
+    from pvit.copies import find_copies
 
-    groups, blank = np.arange(len(known)), np.zeros(len(known), bool)
-    if images is not None:
-        groups, blank = find_copies(images, [each.label for each in known], workers, scratch)
+    labels = [each.label for each in known]
+    return _with_names(known, None if images is None else find_copies(images, labels))
+
+
+def group_sketched(
+    known: Sequence[Known], book: "Sketchbook | None", workers: int | None, later: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """`group_images` for images that are in a sketchbook. `later` is as in `group_sketches`."""
+    from pvit.copies import group_sketches
+    from pvit.copies.sketchbook import Sketches
+
+    if book is None:
+        return _with_names(known, None)
+    sketches = Sketches(book, [each.digest for each in known])
+    return _with_names(known, group_sketches(sketches, [k.label for k in known], workers, later))
+
+
+def _with_names(
+    known: Sequence[Known], copies: tuple[np.ndarray, np.ndarray] | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Join the groups of copies further, by the images' digests and listed groups."""
+    from pvit.copies import merge_groups
+
+    groups, blank = copies or (np.arange(len(known)), np.zeros(len(known), bool))
     groups = merge_groups(groups, [each.digest for each in known])
     return merge_groups(groups, [each.group for each in known]), blank
 

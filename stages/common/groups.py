@@ -1,8 +1,8 @@
 """Which images of a split count: one of each group, and none that training has a copy of."""
 
 import io
-from itertools import chain
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -10,12 +10,24 @@ from pvit.files import fingerprint, replacing
 from stages.config import Config
 from stores.shards import REMEDY, Group, SourceManifest, Split
 
+if TYPE_CHECKING:
+    from pvit.copies.sketchbook import Sketchbook
+
 
 class TestRows(NamedTuple):
     counted: np.ndarray
     """One row of each group that has no training image in it."""
     seen: np.ndarray
     """The rows that share a group with a training image."""
+
+
+def sketchbook(config: Config) -> AbstractContextManager["Sketchbook | None"]:
+    """The workspace's sketches and searches, if the settings ask for a search for copies."""
+    if not config.data.find_copies:
+        return nullcontext()
+    from pvit.copies.sketchbook import open_sketchbook
+
+    return open_sketchbook(config.workspace.sketches)
 
 
 def training_manifest(config: Config) -> SourceManifest:
@@ -52,7 +64,7 @@ def compare_test(config: Config) -> TestRows:
 
 def _compare(config: Config, splits: list[Split]) -> TestRows:
     """The last of the splits is `test`."""
-    from pvit.fitting.cut import Known, group_images, new_rows
+    from pvit.fitting.cut import Known, group_sketched, new_rows
 
     known = [
         Known(digest, split.classes[label] if label >= 0 else None, group)
@@ -60,9 +72,18 @@ def _compare(config: Config, splits: list[Split]) -> TestRows:
         for index in (shard.index() for shard in split.shards)
         for digest, label, group in zip(index.digests, index.labels, index.named(), strict=True)
     ]
-    items = chain.from_iterable(split.items() for split in splits)
-    images = (item.data for item in items) if config.data.find_copies else None
-    groups, _ = group_images(known, images, config.runtime.workers, config.workspace.work)
+    workers = config.runtime.workers
+    with sketchbook(config) as book:
+        if book and (lacking := sum(each.digest not in book for each in known)):
+            indices = (shard.index() for split in splits for shard in split.shards)
+            images = (
+                (digest, index.read(row))
+                for index in indices
+                for row, digest in enumerate(index.digests)
+                if digest not in book
+            )
+            book.fill(images, lacking, workers)
+        groups, _ = group_sketched(known, book, workers, later=splits[-1].rows)
     training, test = np.split(groups, [len(groups) - splits[-1].rows])
     return TestRows(new_rows(test, training, config.seed), np.flatnonzero(np.isin(test, training)))
 

@@ -3,15 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pvit.calibration import needed
-from pvit.fitting.cut import Cut, Known, cut, group_images
+from pvit.fitting.cut import Cut, Known, cut, group_sketched
 from stages.common.splits import splitter
 from stages.config import Config
 from stages.pack.intake import Row, Spool
 from stores.shards import GROUPS, Group, SourceManifest
+
+if TYPE_CHECKING:
+    from pvit.copies.sketchbook import Sketchbook
 
 
 def suits_rate(manifest: SourceManifest, config: Config) -> bool:
@@ -22,11 +26,10 @@ def suits_rate(manifest: SourceManifest, config: Config) -> bool:
     return needed(config.bundle.false_alarm_rate) <= counts["calibration"] <= most
 
 
-def cut_spool(spool: Spool, config: Config, scratch: Path) -> Cut:
+def cut_spool(spool: Spool, config: Config, book: "Sketchbook | None") -> Cut:
     """The groups and splits of the spool's images, in its shuffled order."""
     known = [Known(row.digest, row.label, row.group) for row in spool.shuffled()]
-    images = (spool.item(row).data for row in spool.shuffled()) if config.data.find_copies else None
-    groups, blank = group_images(known, images, config.runtime.workers, scratch)
+    groups, blank = group_sketched(known, book, config.runtime.workers)
     return cut(known, groups, blank, splitter(config))
 
 

@@ -6,34 +6,48 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from pvit.errors import PvitError
 from pvit.files import content_digest
 from pvit.fitting.cut import shuffle_key
 from pvit.images import UnreadableImage, decode
 from pvit.prefetch import batched, prefetch
+from stores.digests import DigestSet, packed_digests
 from stores.sources import Item
+from stores.workspace import Workspace
+
+if TYPE_CHECKING:
+    from pvit.copies.sketchbook import Sketchbook
 
 _BATCH_IMAGES = 128
 _BATCH_BYTES = 2**20
 
 
-def checked_items(items: Iterable[Item], workers: int | None) -> Iterator[Item]:
-    """The items in their order, with `error` set on each that does not decode."""
-    batches = batched(items, _BATCH_IMAGES, lambda item: len(item.data), _BATCH_BYTES)
-    return chain.from_iterable(prefetch(_check, batches, workers))
+def checked_items(
+    items: Iterable[Item], workspace: Workspace, book: "Sketchbook | None", workers: int | None
+) -> Iterator[tuple[Item, str]]:
+    """The items in their order, with `error` set on each that does not decode, and their digests.
 
+    With a `book`, the one decoding also makes the image's sketch, and an image that has a sketch is
+    not decoded. Without, an image that is in the workspace's shards is not.
+    """
+    packed = DigestSet(() if book else packed_digests(workspace.packed_sources()))
 
-def _check(batch: list[Item]) -> list[Item]:
-    for position, item in enumerate(batch):
+    def check(item: Item) -> tuple[Item, str]:
+        digest = content_digest(item.data)
         try:
-            if item.error is None:
+            if item.error is None and book:
+                book.add(digest, item.data)
+            elif item.error is None and digest not in packed:
                 # At an eighth of its size a JPEG is still parsed to its last byte.
                 decode(item.data, side=1)
         except UnreadableImage as error:
-            batch[position] = replace(item, data=b"", error=str(error))
-    return batch
+            return replace(item, data=b"", error=str(error)), digest
+        return item, digest
+
+    batches = batched(items, _BATCH_IMAGES, lambda item: len(item.data), _BATCH_BYTES)
+    return chain.from_iterable(prefetch(lambda batch: list(map(check, batch)), batches, workers))
 
 
 class Row(NamedTuple):
@@ -59,8 +73,7 @@ class Spool:
             BEGIN;
         """)
 
-    def add(self, item: Item) -> None:
-        digest = content_digest(item.data)
+    def add(self, item: Item, digest: str) -> None:
         rank = shuffle_key(self._seed, digest)
         place = (self._images.tell(), len(item.data))
         row = (item.path, item.label, item.group, digest, *place, rank)

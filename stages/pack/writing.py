@@ -4,7 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ from pvit.errors import PvitError
 from pvit.files import file_digest, fingerprint, remove, replacing
 from pvit.progress import progress
 from stages.common import class_names
-from stages.common.groups import describe
+from stages.common.groups import describe, sketchbook
 from stages.common.splits import pack_settings, splitter
 from stages.config import Config
 from stages.pack import cutting
 from stages.pack.intake import Row, Spool, checked_items, spooling
-from stores.digests import remember
+from stores.digests import DigestSet, packed_digests, remember
 from stores.shards import GROUPS, UNREADABLE, ShardRecord, SourceManifest, SplitWriter
 from stores.sources import Item
 
@@ -31,13 +31,18 @@ def pack_items(
     scratch = config.workspace.work / "pack" / "scratch" / source
     remove(scratch)
     scratch.mkdir(parents=True)
+    is_searched = config.has_train and source in ("train", "test")
+    if not config.data.find_copies and not config.has_overrides:
+        remove(config.workspace.sketches)
     try:
         with (
             replacing(config.workspace.shards(source), scratch) as folder,
             spooling(scratch, config.seed) as spool,
+            sketchbook(config) if is_searched else nullcontext() as book,
         ):
             folder.mkdir()
-            counts, unreadable = _read_images(items, spool, folder, config, source, total)
+            checked = checked_items(items, config.workspace, book, config.runtime.workers)
+            counts, unreadable = _read_images(checked, spool, folder, config, source, total)
             classes = sorted(name for name, count in counts.items() if name is not None and count)
             body: dict[str, Any] = {
                 "settings": pack_settings(config, source),
@@ -47,7 +52,7 @@ def pack_items(
             }
             if source == "train":
                 class_names.check_classes(counts, config.sources.get(source, source))
-                cut = cutting.cut_spool(spool, config, scratch)
+                cut = cutting.cut_spool(spool, config, book)
                 log.info(f"train: {describe(cutting.write_groups(spool, cut, folder))}")
                 body["group_counts"] = Counter(cut.splits.values())
                 body["groups_digest"] = file_digest(folder / GROUPS)
@@ -63,13 +68,16 @@ def pack_items(
             )
             manifest.write(folder)
             remember(config.workspace, config.workspace.shards(source))
+            if book:  # The outgoing shards count too, since their images may be moving to `test`.
+                folders = [folder, *map(config.workspace.shards, ("train", "test"))]
+                book.keep_only(DigestSet(packed_digests(folders)))
     finally:
         remove(scratch)
     _report(manifest, config, source)
 
 
 def _read_images(
-    items: Iterable[Item],
+    checked: Iterable[tuple[Item, str]],
     spool: Spool,
     folder: Path,
     config: Config,
@@ -81,12 +89,11 @@ def _read_images(
     counts: Counter[str | None] = Counter()
     examples: list[str] = []
     unreadable = 0
-    checked = checked_items(items, config.runtime.workers)
     with (
         (folder / UNREADABLE).open("w", encoding="utf-8", newline="") as listing,
         progress(f"Reading {source}", checked, total) as bar,
     ):
-        for item in bar:
+        for item, digest in bar:
             if source.startswith("ood-"):
                 item = Item(item.path, None, item.data, item.error)
             error = item.error
@@ -94,7 +101,7 @@ def _read_images(
                 error = "has no class"
             counts[item.label] += error is None
             if error is None:
-                spool.add(item)
+                spool.add(item, digest)
                 continue
             entry = {"path": item.path, "error": error}
             listing.write(json.dumps(entry, ensure_ascii=False) + "\n")
