@@ -197,7 +197,7 @@ def open_set(
         print_open_set(open_set.run(config, benchmarks or (), known, splits))
 
 
-for function in (deploy.bundle, deploy.detect, deploy.export_onnx):
+for function in deploy.COMMANDS:
     command()(function)
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from pvit.files import replacing
-
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+from pvit.tables import FORMULA_STARTS
 
 
 def _cell(value: Any) -> Any:

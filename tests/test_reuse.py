@@ -8,6 +8,7 @@ import pytest
 from conftest import changed, run_stages
 
 from pvit.files import remove
+from pvit.networks import runner
 from stages.common import inference
 from stages.common.catalog import Catalog
 from stages.common.ranks import Ranks
@@ -16,14 +17,14 @@ from stages.common.ranks import Ranks
 @pytest.fixture
 def seen(monkeypatch):
     """For each image that goes through any networks, their names."""
-    names, real = [], inference.run_batch
+    names, real = [], runner.run_batch
 
     def counting(group, pixels, logits):
         outputs = real(group, pixels, logits)
         names.extend([tuple(outputs)] * len(next(iter(pixels.values()))))
         return outputs
 
-    monkeypatch.setattr(inference, "run_batch", counting)
+    monkeypatch.setattr(runner, "run_batch", counting)
     return names
 
 

@@ -1,25 +1,30 @@
 """A table of paths and labels, as a script or a spreadsheet saves it."""
 
 import csv
-import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from pvit.errors import PvitError
 from pvit.formats import has_image_suffix
+from pvit.tables import (
+    LABEL_HEADERS,
+    LINES_BEFORE_HEADER,
+    PATH_HEADERS,
+    cells_by_delimiter,
+    checked,
+    column,
+    header_key,
+)
 from stores.sources.base import written_group, written_label
 from stores.sources.image_list import ImageList, Row
 
-PATH_HEADERS = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img")
-LABEL_HEADERS = ("label", "class", "classname", "category", "target", "labels")
 GROUP_HEADERS = tuple(
     f"{name}{ending}"
     for name in ("group", "patient", "subject", "participant", "lesion", "video", "clip", "lot")
     for ending in ("", "id", "name", "number", "no")
 )
 """Where a list has several of these, the first here counts."""
-_LINES_BEFORE_HEADER = 20
 
 
 class Layout(NamedTuple):
@@ -40,7 +45,7 @@ class CsvList(ImageList):
         layout = self._layout()
         lines = islice(self.lines(), layout.skipped, None)
         reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
-        for row in self._checked(reader):
+        for row in checked(reader, self.at.shown):
             cells = [cell.strip() for cell in row] + [""] * layout.width
             if not any(cells):
                 continue
@@ -61,23 +66,20 @@ class CsvList(ImageList):
             label, group = ("" if at is None else cells[at] for at in (layout.label, layout.group))
             if "\n" in path + label + group:
                 raise PvitError(f"{where} ends a cell of several lines. Is a quote left open?")
-            if _key(path) not in PATH_HEADERS:
+            if header_key(path) not in PATH_HEADERS:
                 yield Row(path, written_label(label), written_group(group))
 
     def _layout(self) -> Layout:
         """Find the header row, or else a first row of the form `path` or `path,label,...`."""
         above: dict[str, list[str]] = {}
-        for number, line in enumerate(islice(self.lines(), _LINES_BEFORE_HEADER)):
-            splits = {
-                delimiter: next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                for delimiter in sorted(",;\t|", key=lambda delimiter: delimiter not in line)
-            }
+        for number, line in enumerate(islice(self.lines(), LINES_BEFORE_HEADER)):
+            splits = cells_by_delimiter(line)
             for delimiter, cells in splits.items():
-                keys = [_key(cell) for cell in cells]
-                if (path := _column(keys, PATH_HEADERS)) is not None and not any(
+                keys = [header_key(cell) for cell in cells]
+                if (path := column(keys, PATH_HEADERS)) is not None and not any(
                     has_image_suffix(cell.strip()) for cell in cells
                 ):
-                    label, group = _column(keys, LABEL_HEADERS), _column(keys, GROUP_HEADERS)
+                    label, group = column(keys, LABEL_HEADERS), column(keys, GROUP_HEADERS)
                     return Layout(number + 1, delimiter, path, label, group, len(keys), True)
             for delimiter, cells in splits.items():
                 if cells and has_image_suffix(cells[0].strip()):
@@ -91,17 +93,3 @@ class CsvList(ImageList):
         raise PvitError(
             f"{self.at.shown} has no column of image paths. Start it with the row `path,label`."
         )
-
-    def _checked(self, rows: Iterator[list[str]]) -> Iterator[list[str]]:
-        try:
-            yield from rows
-        except csv.Error as error:
-            raise PvitError(f"{self.at.shown} is not valid CSV: {error}.") from None
-
-
-def _key(header: str) -> str:
-    return re.sub(r"[\s_#-]", "", header).lower()
-
-
-def _column(keys: list[str], names: tuple[str, ...]) -> int | None:
-    return next((keys.index(name) for name in names if name in keys), None)

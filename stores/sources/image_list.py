@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from pvit.errors import PvitError
 from pvit.names import class_name
+from pvit.tables import read_lines
 from stores.sources.base import Item, Source, file_item
 
-MAX_LINE_CHARACTERS = 100_000
 MAX_WATCHED = 32
 
 
@@ -66,19 +65,7 @@ class ImageList(Source):
         return [Path(os.path.normpath(path)) for path in spelled]
 
     def lines(self) -> Iterator[str]:
-        try:
-            with self.at.path.open(encoding="utf-8-sig", newline="") as stream:
-                while line := stream.readline(MAX_LINE_CHARACTERS + 1):
-                    if len(line) > MAX_LINE_CHARACTERS:
-                        raise PvitError(
-                            f"{self.at.shown} has a line past the limit of "
-                            f"{MAX_LINE_CHARACTERS:,} characters."
-                        )
-                    yield line
-        except UnicodeDecodeError:
-            raise PvitError(f"{self.at.shown} is not UTF-8 text. Save it as UTF-8.") from None
-        except OSError as error:
-            raise PvitError(f"Cannot read {self.at.shown}: {error.strerror}.") from None
+        return read_lines(self.at.path, self.at.shown)
 
     @property
     def _base(self) -> Path:
