@@ -19,8 +19,10 @@ endif
 run: .venv/.installed
 	"$(BIN)/dvc" repro
 
+# One worker for each core, with one thread each.
+test: export OMP_NUM_THREADS = 1
 test: .venv/.dev-installed
-	"$(BIN)/pytest"
+	"$(BIN)/pytest" --numprocesses logical --maxprocesses 8 --dist worksteal
 
 lint: .venv/.dev-installed
 	"$(BIN)/ruff" check .
