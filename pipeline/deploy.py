@@ -2,26 +2,22 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from pipeline.startup import Overrides, workspace_settings
 from pvit.errors import PvitError
-from pvit.files import replacing
 
 if TYPE_CHECKING:
-    from pvit.bundle.detecting import Detection
+    from pvit.bundle.detecting import Bundle
     from pvit.networks.factories import Factories
-    from stages.detect import Tally
+    from stages.detect import Judged
 
 log = logging.getLogger(__name__)
-
-# 1 is a fault, and 2 a misspelt command line.
-NOT_ALL_KNOWN = 3
 
 BundleFolder = Annotated[
     Path, Argument(metavar="BUNDLE", help="The folder that `pipeline bundle` wrote.")
@@ -30,6 +26,29 @@ Factory = Annotated[
     list[str] | None,
     Option(metavar="FILE.py:NAME", help="Your own model, transform or detector, if it has one."),
 ]
+Paths = Annotated[
+    list[str], Argument(metavar="PATH...", help="Images, folders, archives, shards or lists.")
+]
+Output = Annotated[
+    Path | None, Option(metavar="FILE", help="Write .csv or .jsonl, and print no table.")
+]
+NewBundle = Annotated[Path, Option(metavar="NEW", help="The new bundle's folder.")]
+Rate = Annotated[float | None, Option(metavar="RATE", help="Such as 0.01. Default: the bundle's.")]
+Html = Annotated[
+    Path | None, Option(metavar="FILE.html", help="Write a page to review the unknown images.")
+]
+Workspace = Annotated[
+    Path | None, Option(metavar="DIR", help="The workspace whose training images the page shows.")
+]
+Train = Annotated[
+    list[Path] | None, Option(metavar="FOLDER", help="Or the folder of those images. Repeatable.")
+]
+FailOnUnknown = Annotated[
+    bool, Option("--fail-on-unknown", help="Exit with 3 unless every image is known.")
+]
+Device = Annotated[str, Option(help="auto, or a torch device.")]
+Precision = Annotated[str, Option(help="auto, float32 or bfloat16.")]
+BatchSize = Annotated[int | None, Option(min=1, help="Default: by the device.")]
 
 
 def bundle(overrides: Overrides = None) -> None:
@@ -45,101 +64,130 @@ def bundle(overrides: Overrides = None) -> None:
 
 def detect(
     folder: BundleFolder,
-    paths: Annotated[
-        list[str], Argument(metavar="PATH...", help="Images, folders, archives, shards or lists.")
-    ],
-    output: Annotated[
-        Path | None, Option(metavar="FILE", help="Write .csv or .jsonl, and print no table.")
-    ] = None,
-    false_alarm_rate: Annotated[
-        float | None, Option(metavar="RATE", help="Such as 0.01. Default: the bundle's.")
-    ] = None,
-    html: Annotated[
-        Path | None, Option(metavar="FILE.html", help="Write a gallery of the unknown images.")
-    ] = None,
-    workspace: Annotated[
-        Path | None, Option(metavar="DIR", help="Where the gallery finds the training images.")
-    ] = None,
-    fail_on_unknown: Annotated[
-        bool, Option("--fail-on-unknown", help="Exit with 3 unless every image is known.")
-    ] = False,
-    device: Annotated[str, Option(help="auto, or a torch device.")] = "auto",
-    precision: Annotated[str, Option(help="auto, float32 or bfloat16.")] = "auto",
-    batch_size: Annotated[int | None, Option(min=1, help="Default: by the device.")] = None,
+    paths: Paths,
+    output: Output = None,
+    false_alarm_rate: Rate = None,
+    html: Html = None,
+    workspace: Workspace = None,
+    train: Train = None,
+    fail_on_unknown: FailOnUnknown = False,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    batch_size: BatchSize = None,
     factory: Factory = None,
 ) -> None:
-    """Say which images are unknown, at a chosen false-alarm rate."""
-    import pvit
-    from pipeline.targets import GALLERY, VERDICTS, check_target
-    from pipeline.verdicts import print_verdicts, write_verdicts
-    from pvit.calibration import needed
+    """Say which images are unknown, each by itself, at a chosen false-alarm rate."""
+    from pipeline.judging import Job
     from pvit.progress import progress
-    from stages.detect import Tally, check_paths, run
+    from stages.detect import Tally, run
 
-    check_paths(paths)
-    if false_alarm_rate is not None:
-        needed(false_alarm_rate)
-    if workspace and not html:
-        raise PvitError("--workspace serves the gallery: give --html FILE.html too.")
-    targets = {target: kind for target, kind in ((html, GALLERY), (output, VERDICTS)) if target}
-    for target, kind in targets.items():
-        check_target(target, kind, [*paths, folder, workspace or folder])
-    with ExitStack() as files:
+    job = Job(folder, paths, output, html, workspace, train or [], fail_on_unknown)
+    job.check(false_alarm_rate)
+    loaded = _load(folder, device, precision, factory)
+    tally = Tally(loaded.rate(false_alarm_rate), len(loaded.calibration))
 
-        def create(target: Path) -> TextIO:
-            path = files.enter_context(replacing(target))
-            return files.enter_context(path.open("w", encoding="utf-8", newline=""))
+    def judge() -> Iterable["Judged"]:
+        judged = run(loaded, paths, tally, batch_size, bool(html))
+        # A table that scrolls in the terminal is its own sign of progress.
+        return progress("detect", judged) if output or not sys.stdout.isatty() else judged
 
-        page = create(html) if html else None
-        table = create(output) if output else None
-        loaded = pvit.load(folder, device, precision, _factories(factory))
-        tally = Tally(loaded.rate(false_alarm_rate), len(loaded.calibration))
-        gallery = None
-        if page:
-            from stages.detect.gallery import Gallery
-
-            gallery = Gallery(loaded, folder, workspace)
-
-        def results() -> Iterator["Detection"]:
-            judged = run(loaded, paths, tally, batch_size)
-            # A table that scrolls in the terminal is its own sign of progress.
-            shown = progress("detect", judged) if table or not sys.stdout.isatty() else judged
-            for result, image in shown:
-                if gallery:
-                    gallery.add(result, image)
-                yield result
-
-        if output and table:
-            write_verdicts(table, output.suffix, results())
-        else:
-            print_verdicts(results(), loaded.classes)
-            sys.stdout.flush()
-        _check_some_were_judged(tally, list(targets))
-        if page and gallery:
-            page.write(gallery.render(tally))
-    log.info("\n".join(tally.summary()))
-    if tally.faults:
-        raise PvitError(_faults(tally))
-    if fail_on_unknown and tally.verdicts["known"] < tally.verdicts.total():
-        raise Exit(NOT_ALL_KNOWN)
+    job.run(loaded, tally, judge, grouped=False)
 
 
-def _faults(tally: "Tally") -> str:
+def scan(
+    folder: BundleFolder,
+    paths: Paths,
+    output: Output = None,
+    false_alarm_rate: Rate = None,
+    false_discovery_rate: Annotated[
+        float | None,
+        Option(metavar="RATE", help="Instead: the share of flagged images that may be known."),
+    ] = None,
+    html: Html = None,
+    workspace: Workspace = None,
+    train: Train = None,
+    fail_on_unknown: FailOnUnknown = False,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    batch_size: BatchSize = None,
+    factory: Factory = None,
+) -> None:
+    """Judge a batch of images together, and group the unknown ones into kinds."""
+    from pipeline.judging import Job
+    from pvit.bundle.scanning import check_rates
+    from stages.detect import Tally, scan
+
+    job = Job(folder, paths, output, html, workspace, train or [], fail_on_unknown)
+    job.check(false_alarm_rate)
+    check_rates(*(rates := (false_alarm_rate, false_discovery_rate)))
+    loaded, tally = _load(folder, device, precision, factory), Tally()
+    loaded.require_rows("scan")
+    judge = partial(scan, loaded, paths, tally, batch_size, bool(html), *rates)
+    job.run(loaded, tally, judge, grouped=True)
+
+
+def teach(
+    folder: BundleFolder,
+    output: NewBundle,
+    unknown: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Unknown images. Repeatable.")
+    ] = None,
+    known: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Known images, by class. Repeatable.")
+    ] = None,
+    labels: Annotated[
+        list[str] | None, Option(metavar="FILE.csv", help="The review page's marks. Repeatable.")
+    ] = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    factory: Factory = None,
+) -> None:
+    """Write a new bundle that has also learnt your examples."""
+    from stages.common.examples import by_class, unlabelled
+
+    unknown, known, labels = unknown or [], known or [], labels or []
+    if not (inputs := [*unknown, *known, *labels]):
+        raise PvitError("There is nothing to teach. Give --unknown, --known or --labels.")
+    _check_new_bundle(output, folder, inputs)
+    loaded = _load(folder, device, precision, factory)
+    _save(loaded.teach(unlabelled(unknown), by_class(known, loaded.classes), labels), output)
+
+
+def calibrate(
+    folder: BundleFolder,
+    paths: Paths,
+    output: NewBundle,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    factory: Factory = None,
+) -> None:
+    """Write a new bundle whose threshold comes from a random sample of known images."""
+    from stages.common.examples import unlabelled
+
+    _check_new_bundle(output, folder, paths)
+    _save(_load(folder, device, precision, factory).calibrate(unlabelled(paths)), output)
+
+
+def _load(folder: Path, device: str, precision: str, factory: list[str] | None) -> "Bundle":
+    import pvit
+
+    return pvit.load(folder, device, precision, _factories(factory))
+
+
+def _check_new_bundle(output: Path, folder: Path, inputs: list[str]) -> None:
+    from pipeline.targets import check_new_bundle
+    from stages.detect import check_paths
+
+    check_paths(inputs)
+    check_new_bundle(output, [folder, *inputs])
+
+
+def _save(new: "Bundle", output: Path) -> None:
     from pipeline.verdicts import printable
 
-    others = f" ({len(tally.faults) - 1} more PATHs are empty or broken.)"
-    return printable(tally.faults[0]) + others * (len(tally.faults) > 1)
-
-
-def _check_some_were_judged(tally: "Tally", targets: Sequence[Path]) -> None:
-    """Raise, and so write nothing, if there are no rows, or only errors to replace verdicts."""
-    if not targets or tally.verdicts["known"] or tally.verdicts["unknown"]:
-        return
-    if earlier := [str(path) for path in targets if path.exists() and path.stat().st_size]:
-        cause = _faults(tally) if tally.faults else "Each has an error; omit the output to see why."
-        raise PvitError(f"No image was judged, so this run keeps {' and '.join(earlier)}. {cause}")
-    if not tally.verdicts.total():
-        raise PvitError(_faults(tally))
+    new.save(output)
+    print(*map(printable, str(new.changes).splitlines()), sep="\n")
+    log.info("Wrote %s.", printable(str(output)))
 
 
 def export_onnx(
@@ -163,4 +211,4 @@ def _factories(names: Sequence[str] | None) -> "Factories":
     return dict(map(import_factory, names or ()))
 
 
-COMMANDS = (bundle, detect, export_onnx)
+COMMANDS = (bundle, detect, scan, teach, calibrate, export_onnx)

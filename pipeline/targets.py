@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pvit.bundle.format import DETECTOR_FILE
 from pvit.detector_names import DetectorName
 from pvit.errors import PvitError
 from pvit.files import check_parents
@@ -17,7 +18,8 @@ from stores.workspace import Workspace
 
 RESULTS = ("metrics.csv", "report.html", "curves", "open-set")
 _FIRST_COLUMNS = ("path", "class", "score", "p_value", "verdict", "error")
-VERDICT_COLUMNS = (_FIRST_COLUMNS, (*_FIRST_COLUMNS, "confidence"))  # Of each release
+# Of `detect` in each release, and of `scan`
+VERDICT_COLUMNS = tuple(_FIRST_COLUMNS + ("confidence", "group")[:count] for count in range(3))
 
 
 class Kind(NamedTuple):
@@ -60,14 +62,14 @@ def _holds(*marks: bytes) -> Callable[[Path], bool]:
     return check
 
 
-_is_gallery = _holds(b"<title>Unknown images</title>", b">Detector: ")
+_is_review = _holds(b"<title>Unknown images</title>", b">Detector: ")
 
 VERDICTS = Kind(
     "verdict file",
     {".csv": lambda path: tuple(_header(path)) in VERDICT_COLUMNS, ".jsonl": _is_verdict_lines},
 )
 SCORES = Kind("score table", {".csv": _is_score_table})
-GALLERY = Kind("gallery", {".html": _is_gallery, ".htm": _is_gallery})
+REVIEW = Kind("review page", {".html": _is_review, ".htm": _is_review})
 ONNX = Kind("exported bundle", {".onnx": _holds(b"false_alarm_rate", b"calibration_images")})
 
 
@@ -85,6 +87,24 @@ def check_target(
     if cause := _in_use(target, paths, config) or _not_replaceable(target, kind, suffix):
         raise PvitError(f"{target} {cause}, and is not overwritten. Give another name.")
     check_parents(target)
+
+
+def check_new_bundle(target: Path, inputs: Iterable[str | Path]) -> None:
+    """Raise unless `target` is new or an empty folder, and lies in no bundle.
+
+    Not even an earlier output is replaced: it may be deployed, and its examples may be gone.
+    """
+    from pvit.bundle.writing import check_replaceable
+
+    for folder in (real := target.resolve(), *real.parents):
+        if (folder / DETECTOR_FILE).is_file():
+            raise PvitError(f"No bundle is changed in place. Give an --output outside {folder}.")
+    cause = _in_use(target, [Path(each) for each in inputs], None)
+    if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
+        cause = cause or "exists"
+    if cause:
+        raise PvitError(f"{target} {cause}, and is not overwritten. Give another name.")
+    check_replaceable(real)
 
 
 def _in_use(target: Path, inputs: list[Path], config: Config | None) -> str | None:

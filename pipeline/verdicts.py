@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from stores.tables import stream_csv
 
 if TYPE_CHECKING:
-    from pvit.bundle.detecting import Detection
+    from pvit.bundle.results import Detection
 
 COLUMNS = ("path", "class", "score", "p_value", "verdict", "error", "confidence")
 MAX_CLASS_WIDTH = 30
@@ -26,33 +26,40 @@ def printable(text: str) -> str:
     return plain.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def print_verdicts(results: Iterable["Detection"], classes: Sequence[str]) -> None:
+def print_verdicts(results: Iterable["Detection"], classes: Sequence[str], grouped: bool) -> None:
     """The path comes last, so that no column's width waits for later rows."""
     width = min(max(cell_len(printable(name)) for name in ("class", *classes)), MAX_CLASS_WIDTH)
 
-    def line(verdict: str, p_value: str, score: str, name: str, confidence: str, path: str) -> None:
+    def line(*cells: str) -> None:
+        verdict, p_value, score, name, confidence, group, path = cells
         name = printable(name)
         padding = " " * (width - cell_len(name))
         figures = f"{verdict:7}  {p_value:>8}  {score:>10}"
-        print(f"{figures}  {name}{padding}  {confidence:>10}  {printable(path)}")
+        group = f"  {group:>5}" * grouped
+        print(f"{figures}  {name}{padding}  {confidence:>10}{group}  {printable(path)}")
 
-    line("verdict", "p-value", "score", "class", "confidence", "path")
+    line("verdict", "p-value", "score", "class", "confidence", "group", "path")
     for each in results:
         if each.verdict == "error":
-            line(each.verdict, "", "", "", "", f"{each.path}  ({each.error})")
+            line(each.verdict, "", "", "", "", "", f"{each.path}  ({each.error})")
         else:
             figures = f"{each.p_value:.3g}", f"{each.score:.4g}"
             confidence = "" if each.confidence is None else f"{each.confidence:.3f}"
-            line(each.verdict, *figures, str(each.class_name), confidence, str(each.path))
+            name, group = str(each.class_name), str(each.group or "")
+            line(each.verdict, *figures, name, confidence, group, str(each.path))
 
 
-def _row(each: "Detection") -> dict[str, Any]:
+def _row(each: "Detection", columns: Sequence[str]) -> dict[str, Any]:
     values = (each.path, each.class_name, each.score, each.p_value, each.verdict, each.error)
-    return dict(zip(COLUMNS, (*values, each.confidence), strict=True))
+    return dict(zip(columns, (*values, each.confidence, each.group), strict=False))
 
 
-def write_verdicts(stream: TextIO, suffix: str, results: Iterable["Detection"]) -> None:
+def write_verdicts(
+    stream: TextIO, suffix: str, results: Iterable["Detection"], grouped: bool
+) -> None:
+    columns = (*COLUMNS, "group") if grouped else COLUMNS
+    rows = (_row(each, columns) for each in results)
     if suffix.lower() == ".csv":
-        stream_csv(stream, COLUMNS, map(_row, results))
+        stream_csv(stream, columns, rows)
     else:
-        stream.writelines(json.dumps(_row(each)) + "\n" for each in results)
+        stream.writelines(json.dumps(row) + "\n" for row in rows)

@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from pvit.errors import PvitError
 from pvit.files import content_digest
 from pvit.folders import walk
 from pvit.images import UnreadableImage, read_file
-from pvit.names import KNOWN, check_spellings, class_name, same_class
+from pvit.names import check_spellings, class_name, same_class
 
 COLUMNS = ("path", "mark", "class", "digest")
 MARK_HEADERS = ("mark", "verdict", "label")
@@ -25,20 +25,21 @@ UNMARKED = ("", "error")
 
 class Marks(NamedTuple):
     unknown: list[Path]
-    known: dict[str, list[Path]]
-    """By class."""
+    known: dict[str | None, list[Path]]
+    """By class. None is for the images that were given no class."""
 
 
 class Row(NamedTuple):
     line: int
     path: str
+    is_unknown: bool
     name: str | None
-    """The class of a known image, or None for an unknown one."""
+    """The class of a known image, if it has one."""
     digest: str
 
     @property
     def mark(self) -> str:
-        return "unknown" if self.name is None else f"known ({self.name!r})"
+        return "unknown" if self.is_unknown else f"known ({self.name!r})" if self.name else "known"
 
 
 def image_digest(data: bytes) -> str:
@@ -63,9 +64,9 @@ def read_marks(path: str | os.PathLike[str], classes: Sequence[str] = ()) -> Mar
         file, digest = found
         earlier = first.setdefault(digest, row)
         if earlier is row:
-            files = marks.unknown if row.name is None else marks.known.setdefault(row.name, [])
+            files = marks.unknown if row.is_unknown else marks.known.setdefault(row.name, [])
             files.append(file)
-        elif earlier.name != row.name:
+        elif earlier.mark != row.mark:
             raise PvitError(
                 f"{table} marks one image as {earlier.mark} in line {earlier.line}, and as "
                 f"{row.mark} in line {row.line}: {row.path!r}. Keep one of the two marks."
@@ -75,7 +76,7 @@ def read_marks(path: str | os.PathLike[str], classes: Sequence[str] = ()) -> Mar
         raise PvitError(f"{table}, line {missing[0].line}{more}: {finder.explain(missing[0])}")
     if not first:
         raise PvitError(f"{table} marks no image as known or unknown.")
-    check_spellings(marks.known.keys() - set(classes), str(table))
+    check_spellings(filter(None, marks.known.keys() - set(classes)), str(table))
     return marks
 
 
@@ -87,7 +88,7 @@ def _rows(table: Path, classes: Sequence[str]) -> Iterator[Row]:
     columns = (path_at, mark_at, class_at, tables.column(keys, ("digest",)))
     lines = islice(tables.read_lines(table, str(table)), skipped, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    spelled: dict[str, str] = {}
+    spelled = cache(partial(same_class, classes=classes))
     for cells in tables.checked(reader, str(table)):
         line = skipped + reader.line_num
         where = f"{table}, line {line}"
@@ -107,14 +108,9 @@ def _rows(table: Path, classes: Sequence[str]) -> Iterator[Row]:
             )
         if not path:
             raise PvitError(f"{where} has no path.")
-        if mark.lower() == "unknown":
-            yield Row(line, path, None, digest.lower())
-            continue
-        if not name and len(classes) > 1:
-            raise PvitError(f"{where} marks an image as known, and lacks its `class`.")
-        if name not in spelled:
-            spelled[name] = same_class(name, classes) if name else [*classes, KNOWN][0]
-        yield Row(line, path, spelled[name], digest.lower())
+        is_unknown = mark.lower() == "unknown"
+        own = spelled(name) if name and not is_unknown else None
+        yield Row(line, path, is_unknown, own, digest.lower())
 
 
 def _header(table: Path) -> tuple[int, str, list[str]]:
@@ -191,4 +187,4 @@ class _Finder:
 
 def _file_key(path: str) -> str:
     """A file's name, alike on every system and in any case."""
-    return re.split(r"[/\\]", class_name(path))[-1].casefold()
+    return re.split(r"[/\\]", class_name(path))[-1].strip().casefold()

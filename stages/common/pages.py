@@ -28,9 +28,12 @@ def _prose(text: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
-def thumbnail(image: bytes, side: int = 112) -> str:
+def thumbnail(image: bytes | str, side: int = 112) -> str:
     """A JPEG data URI of the image, shrunk if need be so that its longer side is `side`."""
-    picture = decode(image, side)
+    return shrunk_uri(decode(image, side), side)
+
+
+def shrunk_uri(picture: Image.Image, side: int) -> str:
     scale = min(1, side / max(picture.size))
     width, height = (max(1, round(scale * length)) for length in picture.size)
     small = picture.resize((width, height), Image.Resampling.LANCZOS)
