@@ -47,8 +47,10 @@ stages:
     outs:
       - artifacts/priors: {persist: true}
 
+  # This also predicts, since torch is loaded. `predict` has work left when only the images that
+  # training does not read have changed.
   train:
-    cmd: pipeline train --no-predict
+    cmd: pipeline train
     deps:
       - artifacts/priors/for-training.json
     params: [train, seed, image_size]
@@ -93,7 +95,10 @@ stages:
 
   bundle:
     cmd: pipeline bundle
-    deps: [artifacts/scores/choice, artifacts/priors/for-bundle.json, artifacts/weights]
+    deps:
+      - artifacts/scores/choice
+      - artifacts/priors/for-bundle.json
+      - artifacts/weights
     params: [bundle, score.bank_size, data.new_to_priors]
     outs:
       - artifacts/bundle: {persist: true}

@@ -1,7 +1,7 @@
 """Write dvc.yaml, and keep in it the deps that DVC cannot derive from params.yaml.
 
 Those are a prior's own files, the files of the user's detectors, the images that a list names,
-linked folders, and the paths of a source that has several.
+linked folders, the paths of a source that has several, and the examples that teach the bundle.
 """
 
 import json
@@ -43,6 +43,7 @@ def render(config: Config) -> str:
         ood_images=_deps(config, _images(config, ood)),
         prior_files=_deps(config, own),
         detector_files=_deps(config, (Path(name.file) for name in detectors if name.file)),
+        taught=_deps(config, map(Path, _taught(config))),
     )
 
 
@@ -50,7 +51,7 @@ def refresh(config: Config) -> None:
     """Bring the marked deps up to date. A file that the user has edited is not changed."""
     file = config.workspace.root / DVC_FILE
     # After `dvc pull` the images may be absent, and their deps must stay.
-    paths = map(config.path, chain.from_iterable(config.source_paths.values()))
+    paths = map(config.path, chain(*config.source_paths.values(), _taught(config)))
     datasets = {config.workspace.dataset(name) for name in config.data.fetch}
     present = all(path.exists() or path in datasets for path in paths)
     if config.has_overrides or not (present and file.is_file()):
@@ -67,6 +68,10 @@ def refresh(config: Config) -> None:
             f"{DVC_FILE} does not watch {missing[0]}. It was edited or is from an older release: "
             "add that dep, or run `pipeline upgrade`."
         )
+
+
+def _taught(config: Config) -> list[str]:
+    return [*config.bundle.unknown, *config.bundle.known, *config.bundle.labels]
 
 
 def _marked(text: str) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from http.client import HTTPException
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from PIL import Image
 
 from pvit.errors import PvitError
 from pvit.files import replacing
+from pvit.images import decode
 from pvit.progress import progress
 from stages.config import Config
 
@@ -37,13 +39,17 @@ def _numbered(images: Iterable[Any], classes: Iterable[Any]) -> Files:
         yield f"{str(name).replace('/', '-')}/{number:05d}.png", _png(pixels)
 
 
+def _from_scikit_learn(name: str) -> Path:
+    """A data file that it ships. Importing its loaders would take twice as long as all the rest."""
+    return Path(str(distribution("scikit-learn").locate_file(f"sklearn/datasets/{name}")))
+
+
 def _digits(digits: range, each: int | None, root: Path) -> Files:
     """The 8 × 8 handwritten digits of Alpaydin and Kaynak (UCI), as scikit-learn ships them."""
-    from sklearn.datasets import load_digits
-
-    data = load_digits()
-    rows = np.sort(np.concatenate([np.flatnonzero(data.target == d)[:each] for d in digits]))
-    return _numbered((data.images[rows] * 255 / 16).round().astype(np.uint8), data.target[rows])
+    table = np.loadtxt(_from_scikit_learn("data/digits.csv.gz"), np.uint8, delimiter=",")
+    images, labels = table[:, :-1].reshape(-1, 8, 8), table[:, -1]
+    rows = np.sort(np.concatenate([np.flatnonzero(labels == d)[:each] for d in digits]))
+    return _numbered((images[rows] * (255 / 16)).round().astype(np.uint8), labels[rows])
 
 
 def _photos(root: Path) -> Files:
@@ -51,12 +57,10 @@ def _photos(root: Path) -> Files:
 
     china.jpg is by danielbuechele and flower.jpg by vultilion.
     """
-    from sklearn.datasets import load_sample_image
-
     # RandomState's stream is frozen across NumPy releases, and Generator's is not.
     random = np.random.RandomState(0)
     for name in ("china", "flower"):
-        photo = load_sample_image(f"{name}.jpg")
+        photo = np.asarray(decode(_from_scikit_learn(f"images/{name}.jpg")))
         for number in range(75):
             side = random.randint(64, 193)
             top, left = (random.randint(length - side + 1) for length in photo.shape[:2])

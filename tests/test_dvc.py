@@ -194,3 +194,17 @@ def test_an_installed_package_works_outside_the_checkout(source, tmp_path):
     repro(tmp_path / "workspace", PYTHONPATH=str(site))
     for output in ("results/report.html", "artifacts/bundle/manifest.json"):
         assert (tmp_path / "workspace" / output).is_file()
+
+
+def test_dvc_yaml_watches_the_examples_that_teach_the_bundle(new_workspace, images, tmp_path):
+    new_workspace(tmp_path)
+    file, noise = tmp_path / "dvc.yaml", str(images / "noise")
+    plain = file.read_text()
+    settings = (tmp_path / "params.yaml").read_text()
+    for paths in ([noise, "mistyped"], [noise], []):
+        taught = settings.replace("  unknown: []", f"  unknown: {json.dumps(paths)}")
+        (tmp_path / "params.yaml").write_text(taught)
+        dvc_file.refresh(params.load(tmp_path))
+        deps = YAML(typ="safe").load(file)["stages"]["bundle"]["deps"]
+        assert (noise in deps) == (paths == [noise])
+    assert file.read_text() == plain

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 from test_copies import configure, save, write_scenes
 
+from benchmarks import changes
 from pvit.copies import search, sketchbook
 from pvit.files import remove
 from stages import pack
@@ -110,3 +111,18 @@ def test_the_sketches_of_removed_images_go(config):
     assert sketches_kept(config) == 71 - 2
     pack.run(configure(config.workspace.root, find_copies=False))
     assert not config.workspace.sketches.exists()
+
+
+def test_the_benchmark_changes_a_copy_of_the_images(images, tiny_prior, tmp_path, monkeypatch):
+    listings = []
+
+    def note(command, cwd, check):
+        if command[1] == "pack":
+            files = (tmp_path / "images/train").glob("*/*")
+            listings.append({path.read_bytes(): path.parent.name for path in files})
+
+    monkeypatch.setattr(changes.subprocess, "run", note)
+    changes.measure(images, tmp_path, [tiny_prior], [])
+    assert [len(each) for each in listings] == [470, 480, 470, 470]
+    assert len(listings[3].items() - listings[2].items()) == 10
+    assert len(list(images.glob("train/*/*"))) == 480
