@@ -35,8 +35,8 @@ class DigestSet:
         first, last = (self._sorted.searchsorted(digests, side) for side in ("left", "right"))
         return first < last
 
-    def __contains__(self, digest: str) -> bool:
-        return bool(self.has(as_array([digest]))[0])
+    def __contains__(self, digest: object) -> bool:
+        return isinstance(digest, str) and bool(self.has(as_array([digest]))[0])
 
     def places(self, digests: np.ndarray) -> np.ndarray:
         """Where each digest first stands in the arrays that were given, joined."""

@@ -79,8 +79,8 @@ def _compare(
 
     result = np.zeros(len(pairs), COMPARED)
     result["pair"] = digests[pairs]
-    keys = (np.ascontiguousarray(each["pair"]).view("S16") for each in (result, known))
-    _, ours, theirs = np.intersect1d(*keys, return_indices=True)
+    new, old = (np.ascontiguousarray(each["pair"]).view("S16") for each in (result, known))
+    _, ours, theirs = np.intersect1d(new, old, return_indices=True)
     result["match"][ours] = known["match"][theirs]
     rest = np.delete(np.arange(len(pairs)), ours)
     parts = prefetch(measure, np.split(pairs[rest], range(64, len(rest), 64)), workers)
