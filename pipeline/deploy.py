@@ -15,7 +15,7 @@ from pvit.errors import PvitError
 if TYPE_CHECKING:
     from pvit.bundle.detecting import Bundle
     from pvit.networks.factories import Factories
-    from stages.detect import Judged
+    from stages.detect import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def bundle(overrides: Overrides = None) -> None:
     from pipeline.tables import print_bundle
     from stages import bundle
 
-    with workspace_settings(overrides) as config:
+    with workspace_settings(overrides, update_deps=True) as config:
         if (manifest := bundle.run(config)) is None:
             return
     print_bundle(manifest, config.workspace.bundle.relative_to(config.workspace.root))
@@ -86,7 +86,7 @@ def detect(
     loaded = _load(folder, device, precision, factory)
     tally = Tally(loaded.rate(false_alarm_rate), len(loaded.calibration))
 
-    def judge() -> Iterable["Judged"]:
+    def judge() -> Iterable["Outcome"]:
         judged = run(loaded, paths, tally, batch_size, bool(html))
         # A table that scrolls in the terminal is its own sign of progress.
         return progress("detect", judged) if output or not sys.stdout.isatty() else judged

@@ -15,7 +15,7 @@ from pipeline.verdicts import print_verdicts, printable, write_verdicts
 from pvit.calibration import needed
 from pvit.errors import PvitError
 from pvit.files import replacing
-from stages.detect import Judged, Tally, check_paths
+from stages.detect import Outcome, Tally, check_paths
 
 if TYPE_CHECKING:
     from pvit.bundle.detecting import Bundle
@@ -48,13 +48,13 @@ class Job:
             raise PvitError(f"{option} serves the review page: give --html FILE.html too.")
         if self.workspace and self.train:
             raise PvitError("Give --workspace or --train, but not both.")
-        inputs = [*self.paths, *self.train, self.folder, self.workspace or self.folder]
+        inputs = [*map(Path, self.paths), *self.train, self.folder, self.workspace or self.folder]
         for target, kind in ((self.html, REVIEW), (self.output, VERDICTS)):
             if target:
                 check_target(target, kind, inputs)
 
     def run(
-        self, bundle: "Bundle", tally: Tally, judge: Callable[[], Iterable[Judged]], grouped: bool
+        self, bundle: "Bundle", tally: Tally, judge: Callable[[], Iterable[Outcome]], grouped: bool
     ) -> None:
         """`judge` does the long work, and fills `tally`. It starts once the outputs are open."""
         with ExitStack() as files:
@@ -88,7 +88,7 @@ class Job:
         return Review(bundle, self.paths, training)
 
 
-def _results(judged: Iterable[Judged], review: "Review | None") -> Iterator["Detection"]:
+def _results(judged: Iterable[Outcome], review: "Review | None") -> Iterator["Detection"]:
     for each in judged:
         if review:
             review.add(each)

@@ -55,7 +55,8 @@ def test_a_table_that_was_saved_again_gives_the_same_marks(read, tmp_path, text)
     [("7", "007"), ("7.0", "007"), ("e\u0301", "é"), ("White cell", "White cell"), ("", None)],
 )
 def test_a_class_is_the_bundles_or_new_or_not_given(read, tmp_path, written, name):
-    assert read(f'{HEADER}"é,;.png",known,{written}\n').known == {name: [tmp_path / "é,;.png"]}
+    text = f'{HEADER}"e\u0301,;.png",known,{written}\n'
+    assert read(text).known == {name: [tmp_path / "é,;.png"]}
 
 
 @pytest.mark.parametrize(

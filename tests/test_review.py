@@ -16,7 +16,7 @@ import pvit
 from pvit.bundle.marks import image_digest, read_marks
 from pvit.bundle.results import Detection
 from stages.common.catalog import Catalog
-from stages.detect import Judged, Tally, review
+from stages.detect import Outcome, Tally, review
 
 PICTURES = {"image": "The flagged image", "heat": "Its heat map", "near": "A near training image"}
 
@@ -169,7 +169,7 @@ def test_a_page_of_100_000_images_shows_every_group_and_marks_all_of_one(loaded,
     for group, size in enumerate(sizes, 1):
         for rank in range(size):
             path, own = (f"new/{group}-{rank}.png", f"{rank:019}") if rank else (str(real), digest)
-            gathered.add(Judged(Detection(path, "unknown", "d0", 0, 0.01, group=group), own, rank))
+            gathered.add(Outcome(Detection(path, "unknown", "d0", 0, 0.01, group=group), own, rank))
     tally.verdicts["unknown"] = sum(sizes)
     text = gathered.render(tally)
     assert pictures(text)[0] == len(sizes)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pvit.bundle.patches import PatchReader, Prepared
+from pvit.bundle.detecting import Bundle, Prepared
+from pvit.bundle.patches import PatchReader
 from pvit.bundle.results import Folders, HeatMap, Neighbour
 from pvit.detectors.numerics import unit
 from pvit.errors import PvitError
@@ -23,9 +24,6 @@ from pvit.names import as_text
 from pvit.prefetch import batched
 from pvit.preprocessing import prepare
 
-if TYPE_CHECKING:
-    from pvit.bundle.detecting import Bundle
-
 NEIGHBOURS = 3
 # One pass over the training features serves this many images, whose patches wait in memory.
 IMAGES_AT_ONCE = 50
@@ -33,7 +31,7 @@ CACHED_NEIGHBOURS = 100
 # The heat map's colours at no, half and full heat.
 COLOURS = np.array([(120, 0, 160), (255, 40, 0), (255, 230, 40)])
 
-_readers: WeakKeyDictionary["Bundle", PatchReader] = WeakKeyDictionary()
+_readers: WeakKeyDictionary[Bundle, PatchReader] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Training:
     """A row's image, or None."""
 
     @classmethod
-    def of(cls, bundle: "Bundle", train: Folders = ()) -> "Training":
+    def of(cls, bundle: Bundle, train: Folders = ()) -> "Training":
         """The rows that the bundle holds, with their images from the folders `train`."""
         rows = bundle.require_rows("nearest").known
         names, labels = rows.names or [], rows.labels.tolist()
@@ -72,7 +70,7 @@ class Training:
 class Explainer:
     """Compares images with the training images, in the network that gives their class."""
 
-    def __init__(self, bundle: "Bundle", training: Training) -> None:
+    def __init__(self, bundle: Bundle, training: Training) -> None:
         if bundle not in _readers:
             network = bundle.networks[bundle.manifest.choice.classifier]
             prior = bundle.networks[str(network.spec.prior)] if network.spec.token else None

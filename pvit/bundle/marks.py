@@ -9,6 +9,7 @@ from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 from pvit import tables
 from pvit.errors import PvitError
@@ -164,8 +165,10 @@ class _Finder:
         return f"cannot read {row.path!r}. {remedy}"
 
     def _places(self, row: Row) -> list[Path]:
+        # `as_text` wrote each byte that is not UTF-8 as \xNN.
         raw = re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), row.path)
-        spellings = dict.fromkeys([row.path, raw, row.path.replace("\\", "/")])
+        accents = normalize("NFC", row.path), normalize("NFD", row.path)
+        spellings = dict.fromkeys([row.path, raw, row.path.replace("\\", "/"), *accents])
         return [base / text for base in (self.folder, Path.cwd()) for text in spellings]
 
     def _digest(self, file: Path) -> str | None:

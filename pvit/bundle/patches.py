@@ -2,21 +2,18 @@
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pvit.bundle.detecting import Prepared
 from pvit.detectors.numerics import unit
 from pvit.hardware import Hardware
 from pvit.networks.batches import stack
 from pvit.networks.network import Network
-from pvit.preprocessing import Preprocessing
-
-Prepared = Mapping[Preprocessing, np.ndarray]
 
 # A ViT has at most this many class, distillation and register tokens before its patches.
 MAX_PREFIX_TOKENS = 8

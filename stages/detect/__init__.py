@@ -32,7 +32,7 @@ class Seen(NamedTuple):
     digest: str
 
 
-class Judged(NamedTuple):
+class Outcome(NamedTuple):
     result: "Detection"
     digest: str
     """As the marks give it; empty if it was not asked for."""
@@ -89,12 +89,12 @@ def run(
     tally: Tally,
     batch_size: int | None = None,
     digests: bool = False,
-) -> Iterator[Judged]:
+) -> Iterator[Outcome]:
     """Each image judged by itself, in order and in bounded memory. `tally` counts along."""
     waiting: deque[Seen] = deque()
     images = _images(read_items(paths, tally), waiting, digests)
     for result in bundle.stream(images, tally.rate, batch_size):
-        yield _judged(result, waiting.popleft(), result.score or 0, tally)
+        yield _outcome(result, waiting.popleft(), result.score or 0, tally)
 
 
 def scan(
@@ -105,7 +105,7 @@ def scan(
     digests: bool = False,
     false_alarm_rate: float | None = None,
     false_discovery_rate: float | None = None,
-) -> list[Judged]:
+) -> list[Outcome]:
     """The images judged together, in order."""
     waiting: deque[Seen] = deque()
     images = _images(progress("scan", read_items(paths, tally)), waiting, digests)
@@ -113,7 +113,7 @@ def scan(
     tally.findings = _findings(found)
     places = {id(each): place for group in found.groups for place, each in enumerate(group)}
     return [
-        _judged(each, waiting.popleft(), places.get(id(each), each.score or 0), tally)
+        _outcome(each, waiting.popleft(), places.get(id(each), each.score or 0), tally)
         for each in found
     ]
 
@@ -128,10 +128,10 @@ def _images(items: Iterable[Item], waiting: deque[Seen], digests: bool) -> Itera
         yield item.data
 
 
-def _judged(result: "Detection", seen: Seen, rank: float, tally: Tally) -> Judged:
+def _outcome(result: "Detection", seen: Seen, rank: float, tally: Tally) -> Outcome:
     tally.verdicts[result.verdict] += 1
     named = replace(result, path=seen.path, error=seen.error or result.error)
-    return Judged(named, seen.digest, rank)
+    return Outcome(named, seen.digest, rank)
 
 
 def _findings(found: "Scan") -> list[str]:

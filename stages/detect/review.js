@@ -52,12 +52,13 @@ function draw() {
       const pressed = button.value === mark && (ownMark(item) ? "true" : "mixed");
       button.setAttribute("aria-pressed", pressed);
     }
-    // Filled when it gets the focus, since there may be a thousand classes.
     const select = item.querySelector("select");
     select.hidden = mark !== "known";
     if (select.hidden) continue;
-    const shown = select === document.activeElement ? names : [name];
-    select.replaceChildren(...shown.map((each) => new Option(each, each)), new Option("New class…", ""));
+    // Filled only when need be, since there may be a thousand classes.
+    if (names.some((each, at) => select.options[at]?.value !== each)) {
+      select.replaceChildren(...names.map((each) => new Option(each, each)), new Option("New class…", ""));
+    }
     select.value = name;
   }
   for (const link of document.querySelectorAll("nav a")) {
@@ -128,7 +129,6 @@ for (const item of items) {
     });
   }
   const select = item.querySelector("select");
-  select.addEventListener("focus", draw);
   select.addEventListener("change", () => {
     const name = select.value || prompt("The name of the new class")?.trim();
     if (name) setMark(item, { mark: "known", name });

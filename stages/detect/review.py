@@ -23,7 +23,7 @@ from pvit.names import as_text
 from pvit.progress import progress
 from pvit.tables import FORMULA_STARTS
 from stages.common.pages import page_template, shrunk_uri, thumbnail
-from stages.detect import Judged, Tally, read_items
+from stages.detect import Outcome, Tally, read_items
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Section:
     group: int | None
     title: str
     count: int
-    members: list[Judged]
+    members: list[Outcome]
     """The images that can be marked: all of a group, and of the others the pictured ones."""
     cards: list[Card]
 
@@ -77,10 +77,10 @@ class Review:
     def __init__(self, bundle: Bundle, paths: Sequence[str], training: Training | None) -> None:
         self.bundle, self.paths, self.training = bundle, paths, training
         self._errors: list[Detection] = []
-        self._groups: dict[int, list[Judged]] = defaultdict(list)
-        self._others: list[Judged] = []
+        self._groups: dict[int, list[Outcome]] = defaultdict(list)
+        self._others: list[Outcome] = []
 
-    def add(self, each: Judged) -> None:
+    def add(self, each: Outcome) -> None:
         if each.result.verdict == "error" and len(self._errors) < MAX_ERRORS:
             self._errors.append(each.result)
         elif each.result.group:
@@ -169,7 +169,7 @@ class Review:
                 cards[number].heat_map = shrunk_uri(heat_map.picture, SIDE)
 
 
-def _ranked(images: list[Judged]) -> list[Judged]:
+def _ranked(images: list[Outcome]) -> list[Outcome]:
     return sorted(images, key=lambda each: each.rank)
 
 
@@ -179,18 +179,18 @@ def _share(sizes: list[int]) -> int:
     return next((n for n in limits if sum(min(size, n) for size in sizes) <= MAX_IMAGES), 1)
 
 
-def _spread(members: list[Judged], limit: int) -> list[Judged]:
+def _spread(members: list[Outcome], limit: int) -> list[Outcome]:
     """A sample from the most typical image to the least. So are the first cards alone."""
     sample = spaced(len(members), limit).tolist()
     first = [sample[place] for place in spaced(len(sample), FIRST_CARDS).tolist()]
     return [members[place] for place in dict.fromkeys(first + sample)]
 
 
-def _cards(images: list[Judged]) -> list[Card]:
+def _cards(images: list[Outcome]) -> list[Card]:
     return [Card(each.result, each.digest) for each in images]
 
 
-def _absolute(folder: Path, each: Judged) -> str:
+def _absolute(folder: Path, each: Outcome) -> str:
     """A browser saves the marks in a folder of its own choice."""
     return as_text(os.path.join(folder, str(each.result.path)))  # noqa: PTH118 - 5 times as fast
 
