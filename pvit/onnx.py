@@ -68,7 +68,7 @@ def export(
             "This bundle prepares images with your own Python function, which ONNX cannot hold. "
             "Fit it with a transform of torchvision's Resize, CenterCrop, ToTensor and Normalize."
         )
-    bundle = load(path, "cpu", "float32", factories)
+    bundle = load(path, "cpu", "float32", factories, "torch")
     graph, wanted = _Graph(bundle).eval(), bundle.group.preprocessings
     if sum(tensor.nbytes for tensor in (*graph.parameters(), *graph.buffers())) > MAX_BYTES:
         raise PvitError("This bundle is past the 2 GiB of an ONNX file. Lower score.bank_size.")

@@ -4,20 +4,26 @@ import logging
 import shutil
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pvit.bundle.format import NO_BUNDLE_FILE, BundleManifest
+from pvit.bundle.marks import read_marks
 from pvit.calibration import check_rate
 from pvit.errors import PvitError
-from pvit.files import fingerprint, replacing, write_text
+from pvit.files import content_digest, file_digest, fingerprint, replacing, write_text
 from pvit.fitting.threshold import KNOWN_SPLITS
 from pvit.networks.spec import WEIGHTS_FILE
 from pvit.terms import Choice
 from stages.common.catalog import Catalog
+from stages.common.examples import by_class, unlabelled
 from stages.common.rows import open_fitter
 from stages.common.scores import choice_inputs
 from stages.common.threshold import check_own_classifier
 from stages.config import Config
 from stores.scores import CHOICE_FOLDER, REMEDY
+
+if TYPE_CHECKING:
+    from pvit.bundle.writing import Contents
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +47,8 @@ def run(config: Config) -> BundleManifest | None:
     choice = Choice.read(workspace.scores / CHOICE_FOLDER, REMEDY, choice_inputs(catalog))
     read = ("val", *KNOWN_SPLITS)
     stores = [catalog.store_inputs(name, split) for name in choice.networks for split in read]
-    inputs = fingerprint(choice.model_dump(mode="json"), stores, rate)
+    examples, digests = _examples(config, catalog.manifest(choice.classifier).spec.classes)
+    inputs = fingerprint(choice.model_dump(mode="json"), stores, rate, *digests)
     if manifest := _current(workspace.bundle, inputs):
         log.info("The bundle is current.")
         return manifest
@@ -53,8 +60,41 @@ def run(config: Config) -> BundleManifest | None:
     paths = catalog.store(config.guide, "train").column("paths").tolist()
     names = relative_names(paths, config.source_paths["train"])
     contents = assemble(fitter, choice, rate, config.seed, inputs, names)
+    if digests:
+        contents = _taught(catalog, contents, examples)
     with replacing(workspace.bundle, workspace.work) as folder:
         return write_bundle(folder, contents, partial(_copy_network, catalog))
+
+
+def _examples(config: Config, classes: list[str]) -> tuple[dict[str, Any], list[Any]]:
+    """The arguments of `teach`, and each example's mark with a digest of its content."""
+
+    def located(paths: list[str]) -> list[str]:
+        return [str(config.path(path)) for path in paths]
+
+    unknown = unlabelled(located(config.bundle.unknown))
+    known, labels = by_class(located(config.bundle.known), classes), located(config.bundle.labels)
+    sets: list[tuple[Any, Any]] = [(False, unknown), *known.items()]
+    for marks in (read_marks(path, classes) for path in labels):
+        sets += [(False, marks.unknown), *marks.known.items()]
+    digests = [
+        (mark, content_digest(image) if isinstance(image, bytes) else file_digest(Path(image)))
+        for mark, images in sets
+        for image in images
+    ]
+    return {"unknown": unknown, "known": known, "labels": labels}, digests
+
+
+def _taught(catalog: Catalog, contents: "Contents", examples: dict[str, Any]) -> "Contents":
+    from pvit.bundle.detecting import Bundle, hardware_for
+
+    networks = {name: catalog.network(name) for name in contents.manifest.networks}
+    runtime = catalog.config.runtime
+    hardware = hardware_for(networks, runtime.device, runtime.precision, runtime.backend)
+    taught = Bundle(contents, networks, hardware).teach(**examples)
+    log.info(taught.changes)
+    manifest = taught.manifest.model_copy(update={"fingerprint": contents.manifest.fingerprint})
+    return taught.contents._replace(manifest=manifest)
 
 
 def _current(folder: Path, inputs: str) -> BundleManifest | None:
@@ -64,7 +104,7 @@ def _current(folder: Path, inputs: str) -> BundleManifest | None:
             manifest.network(folder, name).verify(folder / inner, "")
     except PvitError:
         return None
-    return manifest if manifest.rows else None
+    return manifest if manifest.has_rows else None
 
 
 def _copy_network(catalog: Catalog, name: str, target: Path) -> None:

@@ -1,4 +1,4 @@
-"""Judge the rows of a batch: p-values, flags, kinds, the share of unknown images, and drift."""
+"""Judge the rows of a batch: their p-values, the level to flag at, and the share of unknown."""
 
 import math
 from typing import NamedTuple
@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pvit.bundle.drift import has_drifted
 from pvit.bundle.kernel import Space
 from pvit.bundle.lessons import Lessons, answer
 from pvit.bundle.rows import FeatureRows, Kept
 from pvit.bundle.together import Points, ScanSettings, score_together
 from pvit.calibration import p_values
 
-# The share of unknown images is read from the p-values above this.
-SHARE_LEVEL = 0.25
-DRIFT_SHARE = 0.3
+# The share of unknown images is read from the p-values above each of these.
+SHARE_LEVELS = (0.05, 0.25)
 
 
 class Share(NamedTuple):
@@ -37,14 +37,26 @@ class Judged(NamedTuple):
     taught: Tensor
     """Whether known examples gave the class."""
 
+    def untaught(self) -> Points:
+        rest = ~self.taught if self.taught.any() else slice(None)
+        return Points(self.rows[rest], self.labels[rest])
+
+
+class Scored(NamedTuple):
+    scores: Tensor
+    p_values: Tensor
+    drift: bool
+
 
 class Scanner:
     """All of `scan` that comes after the networks."""
 
-    def __init__(self, kept: Kept, lessons: Lessons | None = None) -> None:
-        self.space, self.lessons = Space.of(kept.known.features), lessons
-        self.known = Points(self.space(kept.known.features).half(), kept.known.labels)
-        self.frozen = self.space.width(kept.frozen)
+    def __init__(
+        self, kept: Kept, lessons: Lessons | None = None, settings: ScanSettings | None = None
+    ) -> None:
+        self.lessons, self.settings, known = lessons, settings or ScanSettings(), kept.known
+        self.space = Space.of(known.features, known.labels, self.settings.shrinkage)
+        self.known = Points(self.space(known.features).half(), known.labels)
         self.calibration = self.judge(kept.calibration)
 
     def judge(self, rows: FeatureRows) -> Judged:
@@ -52,23 +64,22 @@ class Scanner:
         scores, labels, confidence = answer(self.lessons, rows.features, rows.scores, rows.labels)
         return Judged(self.space(rows.features).half(), labels, scores.double(), confidence >= 0)
 
-    def scores(self, batch: Judged, settings: ScanSettings | None = None) -> tuple[Tensor, Tensor]:
-        """The batch's scores and p-values.
+    def score(self, batch: Judged) -> Scored:
+        """Images of a taught class keep their scores: they are known, yet unlike the training rows.
 
-        Images of a taught class keep their scores: the training rows lack them, yet they are known.
+        So does a batch that has drifted, since all of it would look like a new kind.
         """
-        rows, labels, scores, taught = map(torch.cat, zip(self.calibration, batch, strict=True))
-        if (rest := ~taught).any():
-            mixture = Points(rows[rest], labels[rest])
-            del rows
-            scores[rest], _ = score_together(
-                self.known, mixture, scores[rest], self.frozen, settings or ScanSettings()
+        scores = torch.cat([self.calibration.scores, batch.scores])
+        rest = ~torch.cat([self.calibration.taught, batch.taught])
+        old, new = self.calibration.untaught(), batch.untaught()
+        drift = len(old.labels) > 0 and has_drifted(self.known, old, new)
+        if rest.any() and not drift:
+            points = Points(*map(torch.cat, zip(self.known, old, new, strict=True)))
+            scores[rest] = score_together(
+                points, len(self.known.labels), scores[rest], self.settings
             )
         calibration, scores = scores.tensor_split([len(self.calibration.scores)])
-        return scores, p_values(calibration.sort().values, scores)
-
-    def has_drifted(self, batch: Judged, share: Share) -> bool:
-        return share.low > DRIFT_SHARE and len(batch.labels.unique()) > 1
+        return Scored(scores, p_values(calibration.sort().values, scores), drift)
 
 
 def discovery_level(p: Tensor, rate: float) -> float:
@@ -85,10 +96,13 @@ def unknown_share(p: Tensor, calibration_images: int) -> Share:
     """
     if not len(p):
         return Share(0.0, 0.0, 1.0)
-    levels = calibration_images + 1
-    expected = 1 - math.floor(SHARE_LEVEL * levels) / levels
-    high = int((p > SHARE_LEVEL).sum())
+    shares = [_share_above(level, p, calibration_images + 1) for level in SHARE_LEVELS]
+    return Share(*map(max, zip(*shares, strict=True)))
+
+
+def _share_above(level: float, p: Tensor, ranks: int) -> Share:
+    expected, high = 1 - math.floor(level * ranks) / ranks, int((p > level).sum())
     known, smoothed = high / len(p) / expected, (high + 2) / (len(p) + 4)
     variance = smoothed * (1 - smoothed) / (len(p) + 4) / expected**2
-    margin = 1.96 * math.sqrt(variance + known**2 * (1 - expected) / expected / levels)
+    margin = 1.96 * math.sqrt(variance + known**2 * (1 - expected) / expected / ranks)
     return Share(*(min(max(1 - known + step, 0.0), 1.0) for step in (0, -margin, margin)))

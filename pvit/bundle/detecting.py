@@ -23,9 +23,9 @@ from pvit.files import replacing
 from pvit.hardware import Hardware
 from pvit.images import UnreadableImage
 from pvit.inputs import ImageLike, Unlisted, batches, each_image, is_single, path_of
-from pvit.networks.batches import run_batch, stack
-from pvit.networks.group import NetworkGroup
+from pvit.networks.batches import stack
 from pvit.networks.network import Network
+from pvit.networks.runner import Runner
 from pvit.outputs import Outputs
 from pvit.prefetch import prefetch
 from pvit.preprocessing import Preprocessing, prepare
@@ -52,10 +52,13 @@ def confidences(confidence: Confidence, logits: Tensor, answers: Answers) -> Ten
     return torch.where(taught < 0, confidence(logits), taught)
 
 
-def hardware_for(networks: Mapping[str, Network], device: str, precision: str) -> Hardware:
+def hardware_for(
+    networks: Mapping[str, Network], device: str, precision: str, backend: str = "auto"
+) -> Hardware:
     """By default a model that was given to `fit` runs in float32, so that its answers stay."""
     exact = any(network.spec.preprocessing.exact for network in networks.values())
-    return Hardware.choose(str(device), "float32" if exact and precision == "auto" else precision)
+    precision = "float32" if exact and precision == "auto" else precision
+    return Hardware.choose(str(device), precision, backend)
 
 
 class Bundle:
@@ -65,7 +68,8 @@ class Bundle:
         self, contents: Contents, networks: Mapping[str, Network], hardware: Hardware
     ) -> None:
         self.networks, self.hardware = networks, hardware
-        self.group = NetworkGroup({n: each.for_inference(hardware) for n, each in networks.items()})
+        self.runner = Runner(networks, hardware)
+        self.group = self.runner.group
         side = max(each.size for each in self.group.preprocessings)
         self.batch_size = min(hardware.batch_size(side), MAX_BATCH)
         self._hold(contents)
@@ -207,7 +211,7 @@ class Bundle:
 
     def outputs(self, images: Sequence[Prepared]) -> dict[str, Outputs]:
         """Each network's outputs for one batch of images, as `prepare` gives them."""
-        outputs = run_batch(self.group, stack(images))
+        outputs = self.runner(stack(images))
         return {name: own.to(self.hardware.scoring_device) for name, own in outputs.items()}
 
     def _load(
@@ -216,6 +220,7 @@ class Bundle:
         """Decode in threads: per batch if there are several, else per image."""
         size = batch_size or self.batch_size
         count = len(images) if isinstance(images, Sequence | np.ndarray | Tensor) else None
+        self.runner.expect(count or 0)
         if count is None or count > size:
             return prefetch(lambda batch: list(map(self._prepare, batch)), batches(images, size))
         spread: Any = map if count == 1 else prefetch

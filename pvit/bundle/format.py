@@ -31,7 +31,7 @@ def network_folder(bundle: Path, number: int) -> Path:
 def digests(bundle: Path, manifest: "BundleManifest") -> dict[str, str]:
     """Of the files that the manifest pins. Each network's manifest pins its weights in turn."""
     paths = [bundle / DETECTOR_FILE, bundle / CALIBRATION_FILE]
-    paths += [bundle / ROWS_FILE] if manifest.rows else []
+    paths += [bundle / ROWS_FILE] if manifest.has_rows else []
     paths += [bundle / folder / NetworkManifest.FILE for folder in manifest.folders.values()]
     if missing := [path for path in paths if not path.is_file()]:
         raise StaleError(missing[0], "is missing", REMEDY)
@@ -71,14 +71,6 @@ class Threshold(Record):
     """Why `calibration` could not."""
 
 
-class RowNetworks(Record):
-    """The networks whose features ROWS_FILE holds, in the order in which they are joined."""
-
-    networks: list[str]
-    frozen: list[str]
-    """Those that were not trained on the training images."""
-
-
 class Taught(Record):
     """How many examples a bundle has been taught."""
 
@@ -104,8 +96,8 @@ class BundleManifest(Manifest):
     """None after `calibrate`, and in format version 1."""
     confidence: Confidence | None = None
     """None with one class, and in format version 1."""
-    rows: RowNetworks | None = None
-    """None in format version 1, which therefore cannot scan or be taught."""
+    has_rows: bool = False
+    """Whether it holds ROWS_FILE, which `scan` and `teach` need. Format version 1 does not."""
     taught: Taught | None = None
     files: dict[str, str]
 

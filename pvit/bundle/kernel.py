@@ -1,45 +1,92 @@
 """Kernel ridge regression on the networks' joined features, in time linear in the rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from pvit.detectors.numerics import unit
+from pvit.detectors.numerics import TINY, gram, unit
+from pvit.detectors.projection import PROJECTED_WIDTH, Projection
 
-BLOCK_ROWS = 4096
+BLOCK_ROWS = 2048
+# Added to the variances within classes, relative to their mean, before whitening.
+SHRINKAGE = 0.5
 # Keeps the landmarks' kernel matrix invertible where two of them are equal.
 JITTER = 1e-3
 # The distance from a normal distribution's median to its quartile, in deviations.
 QUARTILE = 0.6745
 
 
-class Space(nn.Module):
-    """Each network's features, centred and of unit length, joined into one row of unit length.
+class Metric(nn.Module):
+    """One network's features (N, D) as rows of unit length: centred, and whitened if it can."""
 
-    The dot product of two rows is then the mean of the networks' cosines.
-    """
-
+    sources: Tensor | None
+    signs: Tensor | None
     centre: Tensor
+    whitening: Tensor | None
 
-    def __init__(self, widths: Mapping[str, int], centre: Tensor) -> None:
+    def __init__(self, state: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.widths = dict(widths)
-        self.register_buffer("centre", centre)
+        for name in ("sources", "signs", "centre", "whitening"):
+            self.register_buffer(name, state.get(name))
 
     @classmethod
-    def of(cls, known: Mapping[str, Tensor]) -> Self:
-        widths = {name: own.shape[1] for name, own in known.items()}
-        return cls(widths, torch.cat([own.mean(dim=0) for own in known.values()]))
+    def of(cls, features: Tensor, labels: Tensor | None, shrinkage: float) -> Self:
+        """With labels, it plays down the directions in which the images of one class vary."""
+        state = {}
+        if features.shape[1] > PROJECTED_WIDTH:
+            projection = Projection.seeded(features.shape[1], features.device)
+            state, features = projection._asdict(), projection(features)
+        state["centre"] = features.mean(dim=0)
+        if labels is not None:
+            rows = unit(features - state["centre"])
+            scatter = gram(rows - class_means(rows, labels)[labels])
+            scatter /= scatter.diagonal().mean().clamp_min(TINY)
+            state["whitening"] = _inverse_root(scatter + shrinkage * torch.eye(len(scatter)))
+        return cls(state)
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.sources is not None and self.signs is not None:
+            features = Projection(self.sources, self.signs)(features)
+        rows = features - self.centre
+        return unit(rows if self.whitening is None else rows @ self.whitening)
+
+
+class Space(nn.Module):
+    """Joins the networks' rows, so that a dot product is the mean of their cosines."""
+
+    def __init__(self, metrics: Mapping[str, Metric]) -> None:
+        super().__init__()
+        self.metrics, self.members = dict(metrics), nn.ModuleList(metrics.values())
+
+    @classmethod
+    def of(
+        cls, known: Mapping[str, Tensor], labels: Tensor | None = None, shrinkage: float = SHRINKAGE
+    ) -> Self:
+        return cls({name: Metric.of(own, labels, shrinkage) for name, own in known.items()})
 
     def forward(self, features: Mapping[str, Tensor]) -> Tensor:
-        centres = self.centre.split(list(self.widths.values()))
-        parts = [unit(features[name] - own) for name, own in zip(self.widths, centres, strict=True)]
+        parts = [metric(features[name]) for name, metric in self.metrics.items()]
         return torch.cat(parts, dim=1) * len(parts) ** -0.5
 
-    def width(self, networks: Sequence[str]) -> int:
-        return sum(self.widths[name] for name in networks)
+    def state(self) -> dict[str, Tensor]:
+        return dict(self.members.state_dict())
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Tensor], networks: Iterable[str]) -> Self:
+        return cls({name: Metric(under(state, f"{n}.")) for n, name in enumerate(networks)})
+
+
+def under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): own for key, own in state.items() if key.startswith(prefix)}
+
+
+def class_means(rows: Tensor, labels: Tensor, classes: int = 0) -> Tensor:
+    """(C, D). A class with no rows gets zeros."""
+    counts = labels.bincount(minlength=classes)
+    sums = rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, labels, rows)
+    return sums / counts.clamp_min(1)[:, None]
 
 
 def kernel(rows: Tensor, landmarks: Tensor, sharpness: float) -> Tensor:
@@ -61,14 +108,14 @@ class Ridge:
         identity = torch.eye(len(landmarks))
         among = kernel(self.landmarks, self.landmarks, sharpness)
         whiten = _inverse_root(among + JITTER * identity)
-        self.basis, gram = torch.empty(len(rows), len(landmarks)), penalty * identity
+        self.basis, normal = torch.empty(len(rows), len(landmarks)), penalty * identity
         blocks = self.basis.split(BLOCK_ROWS)
         for block, own, weight in zip(
             blocks, rows.split(BLOCK_ROWS), weights.split(BLOCK_ROWS), strict=True
         ):
             torch.mm(kernel(unit(own.float()), self.landmarks, sharpness), whiten, out=block)
-            gram.addmm_(block.T * weight, block)
-        solve = _inverse_root(gram)
+            normal.addmm_(block.T * weight, block)
+        solve = _inverse_root(normal)
         for block in blocks:
             block.copy_(block @ solve)
         self._steps = whiten, solve

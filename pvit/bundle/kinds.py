@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pvit.bundle.kernel import BLOCK_ROWS
+from pvit.bundle.kernel import BLOCK_ROWS, class_means
 from pvit.bundle.rows import spaced
 from pvit.bundle.together import Points
 from pvit.detectors.numerics import unit
@@ -36,7 +36,7 @@ def find_kinds(rows: Tensor, known: Points, likeness: float = LIKENESS) -> list[
     found = (
         torch.from_numpy(fcluster(linkage(distances, "average"), 1 - least, "distance")).long() - 1
     )
-    means = _means(sample, found)
+    means = class_means(sample, found)
     nearest = [(block.float() @ means.T).max(dim=1) for block in rows.split(BLOCK_ROWS)]
     cosines, kinds = (torch.cat(column) for column in zip(*nearest, strict=True))
     kinds[cosines < least] = -1
@@ -48,17 +48,9 @@ def find_kinds(rows: Tensor, known: Points, likeness: float = LIKENESS) -> list[
     return sorted(groups, key=len, reverse=True)
 
 
-def _means(rows: Tensor, labels: Tensor) -> Tensor:
-    counts = labels.bincount()
-    return (
-        torch.zeros(len(counts), rows.shape[1]).index_add_(0, labels, rows)
-        / counts.clamp_min(1)[:, None]
-    )
-
-
 def _within_classes(known: Points) -> float:
     """The mean cosine of two different training images of one class."""
     counts = known.labels.bincount()
-    squares = _means(known.rows.float(), known.labels).square().sum(dim=1)
+    squares = class_means(known.rows.float(), known.labels).square().sum(dim=1)
     pairs = (counts * squares - 1)[counts > 1] / (counts - 1)[counts > 1]
     return float(pairs.mean()) if len(pairs) else 0.0

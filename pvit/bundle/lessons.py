@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from pvit.bundle.kernel import Ridge, Space, centre_and_spread, kernel
+from pvit.bundle.kernel import SHRINKAGE, Ridge, Space, centre_and_spread, kernel, under
 from pvit.bundle.rows import UNKNOWN, Kept, balanced, spaced
 
 
@@ -15,13 +15,14 @@ from pvit.bundle.rows import UNKNOWN, Kept, balanced, spaced
 class TeachSettings:
     """The defaults were chosen on held-out training classes, by benchmarks/detection."""
 
-    sharpness: float = 2.0
+    shrinkage: float = SHRINKAGE
+    sharpness: float = 4.0
     penalty: float = 1.0
     landmarks: int = 512
     """At most this many known rows, and twice as many examples."""
-    hinge: float = 1.5
+    hinge: float = 0.0
     """Likeness to the unknown examples counts from this many deviations above known images'."""
-    weight: float = 1.5
+    weight: float = 1.0
     kept: float = 0.9
     """The share of a new class that should be known."""
     taken: float = 0.01
@@ -73,12 +74,13 @@ class Lessons(nn.Module):
         )
 
     def state(self) -> dict[str, Tensor]:
-        return {f"lessons/{key}": own.contiguous() for key, own in self._state.items()}
+        state = self._state | {f"space/{key}": own for key, own in self.space.state().items()}
+        return {f"lessons/{key}": own.contiguous() for key, own in state.items()}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor], kept: Kept) -> Self:
-        own = {k.removeprefix("lessons/"): v for k, v in state.items() if k.startswith("lessons/")}
-        return cls(Space.of(kept.known.features), own)
+        own = under(state, "lessons/")
+        return cls(Space.from_state(under(own, "space/"), kept.known.features), own)
 
 
 def answer(
@@ -99,7 +101,7 @@ def fit_lessons(kept: Kept, settings: TeachSettings | None = None) -> Lessons | 
     if not len(examples):
         return None
     assert kept.calibration.scores is not None
-    space = Space.of(known.features)
+    space = Space.of(known.features, known.labels, settings.shrinkage)
     rows = torch.cat([space(known.features), space(examples.features)])
     chosen = torch.from_numpy(balanced(examples.labels.numpy(), 2 * settings.landmarks))
     landmarks = torch.cat([spaced(len(known), settings.landmarks), len(known) + chosen])

@@ -24,11 +24,13 @@ def load(
     device: str = "auto",
     precision: str = "auto",
     factories: Factories | None = None,
+    backend: str = "auto",
 ) -> Bundle:
     """Load what `Bundle.save` or `pipeline bundle` wrote, offline, after checking every file.
 
-    `precision` is `auto`, `float32` or `bfloat16`. A prior or a detector of the user's own is
-    built only by the function or class that `factories` holds under its name.
+    `precision` is `auto`, `float32` or `bfloat16`, and `backend` is `auto`, `torch` or `openvino`.
+    A prior or a detector of the user's own is built only by the function or class that
+    `factories` holds under its name.
     """
     folder = Path(path)
     manifest = BundleManifest.open(folder)
@@ -50,15 +52,15 @@ def load(
     if calibration.shape != (manifest.calibration_images,) or classes != listed:
         raise StaleError(folder, "does not hold what its manifest says", REMEDY)
     contents = Contents(manifest, detector, calibration, kept, lessons)
-    return Bundle(contents, networks, hardware_for(networks, device, precision))
+    return Bundle(contents, networks, hardware_for(networks, device, precision, backend))
 
 
 def read_rows(folder: Path, manifest: BundleManifest) -> tuple[Kept | None, Lessons | None]:
-    if manifest.rows is None:
+    if not manifest.has_rows:
         return None, None
     state = _read(folder / ROWS_FILE)
     try:
-        kept = Kept.from_state(state, manifest.rows.networks, manifest.rows.frozen)
+        kept = Kept.from_state(state, manifest.choice.networks)
         return kept, Lessons.from_state(state, kept) if len(kept.examples) else None
     except KeyError:
         raise StaleError(folder, "does not hold what its manifest says", REMEDY) from None

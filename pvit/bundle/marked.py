@@ -30,9 +30,9 @@ def read_marked(unknown: Any, known: Any, labels: Any, classes: list[str]) -> li
     for each in [*(Marked(e, True) for e in unknowns), *(Marked(e, False) for e in knowns)]:
         first = marked.setdefault(each.example.digest, each)
         if _mark(first) != _mark(each):
-            twin = "" if first.example.name == each.example.name else f" as {each.example.name},"
+            twin = "" if first.example.name == each.example.name else f", as {each.example.name},"
             raise PvitError(
-                f"{first.example.name} is marked {_mark(first)} and also,{twin} {_mark(each)}. "
+                f"{first.example.name} is marked {_mark(first)} and also{twin} {_mark(each)}. "
                 "Keep one mark."
             )
     if not marked:

@@ -81,21 +81,17 @@ class Kept(NamedTuple):
     """The images that set the threshold, with scores. Labels are the classifier's answers."""
     examples: FeatureRows
     """The images that were taught, named by a digest of their content."""
-    frozen: Sequence[str]
-    """The networks that were not trained on `known`. They come first among the features."""
 
     def state(self) -> dict[str, Tensor]:
         parts = {"known": self.known, "calibration": self.calibration, "examples": self.examples}
         return {key: own for name, rows in parts.items() for key, own in rows.state(name).items()}
 
     @classmethod
-    def from_state(
-        cls, state: Mapping[str, Tensor], networks: Sequence[str], frozen: Sequence[str]
-    ) -> Self:
+    def from_state(cls, state: Mapping[str, Tensor], networks: Sequence[str]) -> Self:
         def rows(name: str) -> FeatureRows:
             return FeatureRows.from_state(state, name, networks)
 
-        return cls(rows("known"), rows("calibration"), rows("examples"), frozen)
+        return cls(rows("known"), rows("calibration"), rows("examples"))
 
 
 def row_limit(rows: int, width: int) -> int:

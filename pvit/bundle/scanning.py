@@ -15,10 +15,14 @@ from pvit.errors import PvitError
 if TYPE_CHECKING:
     from pvit.bundle.detecting import Bundle
 
+REMEDY = "run `calibrate` on a random sample of known images from the new source."
 DRIFT = (
-    "The batch as a whole differs from the calibration images, as after a change of camera or "
-    "light, so many known images may be flagged. If so, run `calibrate` on a random sample of "
-    "known images from the new source."
+    "The known classes have shifted together, as after a change of camera or light. So each image "
+    f"was judged by itself, and the false-alarm rate may not hold. To restore it, {REMEDY}"
+)
+MOSTLY_UNKNOWN = (
+    "Most of this batch is unlike the known images. If it should be known, and the camera or the "
+    f"light has changed, {REMEDY}"
 )
 
 
@@ -95,7 +99,7 @@ def scan(
         return Scan(results, [], unknown_share(torch.empty(0), count), False, [note])
     batch = Judged(*map(torch.cat, zip(*parts, strict=True)))
     del parts
-    scores, p = scanner.scores(batch)
+    scores, p, drift = scanner.score(batch)
     flagged = p <= (discovery_level(p, false_discovery_rate) if false_discovery_rate else rate)
     positions = flagged.nonzero()[:, 0]
     kinds = [positions[kind].tolist() for kind in find_kinds(batch.rows[flagged], scanner.known)]
@@ -111,8 +115,7 @@ def scan(
             group=numbers.get(row),
         ).linked(bundle)
     share = unknown_share(p, count)
-    drift = scanner.has_drifted(batch, share)
-    notes = [DRIFT] if drift else []
+    notes = [DRIFT] if drift else [MOSTLY_UNKNOWN] if share.low > 0.6 else []
     if false_discovery_rate and not flagged.any():
         notes += _too_few(len(p), count, false_discovery_rate)
     groups = [[results[places[row]] for row in kind] for kind in kinds]

@@ -67,9 +67,11 @@ def teach(bundle: "Bundle", unknown: Any, known: Any, labels: Any) -> "Bundle":
     is_calibration = _matches(kept, rows, kept.calibration)
     used = ~(is_calibration & (new.labels != UNKNOWN))
     if not used.all():
-        notes.append(f"{int((~used).sum()):,} known examples are left out: they set the threshold.")
+        notes.append(
+            f"Known examples left out, since they set the threshold: {int((~used).sum()):,}."
+        )
     if seen := int((_matches(kept, rows, kept.known) & (new.labels == UNKNOWN)).sum()):
-        notes.append(f"{seen:,} unknown examples are training images. Check those marks.")
+        notes.append(f"Unknown examples that are training images: {seen:,}. Check those marks.")
     examples = _merged(kept.examples, new.take(used))
     counts = examples.labels[examples.labels != UNKNOWN].bincount(minlength=len(classes)).tolist()
     taught = Taught(
@@ -85,7 +87,7 @@ def teach(bundle: "Bundle", unknown: Any, known: Any, labels: Any) -> "Bundle":
     )
     if len(against := (after != (new.labels == UNKNOWN)).logical_and(used).nonzero()):
         notes.append(
-            f"{len(against):,} examples still get the other verdict, such as "
+            f"Examples that still get the other verdict: {len(against):,}, such as "
             f"{marked[int(against[0])].example.name}. Check those marks, or give more like them."
         )
     result.changes = Changes(flagged, notes)
@@ -99,7 +101,9 @@ def calibrate(bundle: "Bundle", images: Any) -> "Bundle":
     described = [Known(item.digest, KNOWN, None) for item in items]
     groups, _ = group_images(described, (item.load() for item in items))
     counted = new_rows(groups, groups[:0], 0)
-    notes = [f"{len(items) - len(counted):,} copies are left out."] * (len(counted) < len(items))
+    notes = [f"Copies that are left out: {len(items) - len(counted):,}."] * (
+        len(counted) < len(items)
+    )
     rows = _rows(bundle, [items[row] for row in counted])
     if kept:
         seen = _matches(kept, rows, kept.known)
@@ -109,7 +113,7 @@ def calibrate(bundle: "Bundle", images: Any) -> "Bundle":
                 "higher than new ones. Give a random sample of known images that are new."
             )
         if (seen := seen | _matches(kept, rows, kept.examples)).any():
-            notes.append(f"{int(seen.sum()):,} training or taught images are left out.")
+            notes.append(f"Training or taught images that are left out: {int(seen.sum()):,}.")
         rows = rows.take(~seen)
     if len(rows) < (least := needed(rate := bundle.manifest.false_alarm_rate)):
         raise PvitError(

@@ -10,27 +10,38 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pvit.bundle.kernel import Ridge, centre_and_spread
+from pvit.bundle.kernel import BLOCK_ROWS, SHRINKAGE, Ridge, centre_and_spread, class_means
 from pvit.bundle.rows import spaced
+
+# Rows are copies if they are more alike than this share of training rows are to their nearest.
+COPY_QUANTILE, MIN_COPY_COSINE = 0.99, 0.5
 
 
 @dataclass(frozen=True)
 class ScanSettings:
     """The defaults were chosen on held-out training classes, by benchmarks/detection."""
 
-    sharpness: float = 2.0
-    penalty: float = 1.0
-    landmarks: int = 512
+    shrinkage: float = SHRINKAGE
     match_classes: bool = True
-    """Weigh each class alike in the mixture and the training rows."""
-    evidence: tuple[float, float] = (2.0, 4.0)
-    """From the first value the batch starts to count, and from the second it counts in full."""
+    """Weigh each class alike in the mixture and in the training rows."""
+    merge_copies: bool = True
+    sharpness: float = 3.0
+    penalty: float = 2.0
+    landmarks: int = 512
     excess_weight: float = 0.5
-    rounds: int = 3
-    cut: float = 2.0
-    """Rows this many deviations below the median get a target of one half."""
-    weight: float = 1.0
-    hinge: float = 0.0
+    neighbours: int = 10
+    candidates: int = 4096
+    """The most rows of the mixture among which neighbours are sought."""
+    rounds: int = 6
+    cut: float = 1.0
+    """A row this many deviations below the median score has a suspicion of one half."""
+    hinge: float = 0.3
+    """The neighbours' suspicion counts above this."""
+    weight: float = 15.0
+    crowded: float = 0.7
+    """A row whose neighbours' suspicion is above this lies in a crowd of low scores."""
+    evidence: tuple[float, float] = (0.002, 0.012)
+    """The shares of such rows from which the batch starts to count, and counts in full."""
 
 
 class Points(NamedTuple):
@@ -39,42 +50,83 @@ class Points(NamedTuple):
     labels: Tensor
 
 
-def score_together(
-    known: Points, mixture: Points, scores: Tensor, frozen: int, settings: ScanSettings
-) -> tuple[Tensor, float]:
-    """The mixture's new scores, and the evidence that it holds what the training rows lack.
+def score_together(points: Points, known: int, scores: Tensor, settings: ScanSettings) -> Tensor:
+    """The mixture's new scores. The first `known` points are training rows, and it is the rest.
 
-    The first `frozen` columns come from networks that were not trained on `known`.
+    Near-copies, such as the frames of a video, count as one row, as they do in calibration.
     """
-    count, centre_spread = len(known.labels), centre_and_spread(scores)
-    standard = ((scores - centre_spread[0]) / centre_spread[1]).float()
-    rows = torch.cat([known.rows, mixture.rows])
-    weights = _weights(known.labels, mixture.labels) if settings.match_classes else None
-    weights = torch.ones(len(rows)) if weights is None else weights
-    landmarks = _landmarks(count, scores, settings.landmarks)
+    firsts = torch.arange(len(scores))
+    if settings.merge_copies:
+        firsts = _first_copies(points.rows, known, scores.argsort(), settings.candidates)
+    different, place = firsts.unique(return_inverse=True)
+    if len(different) < len(scores):
+        wanted = torch.cat([torch.arange(known), known + different])
+        points = Points(points.rows[wanted], points.labels[wanted])
+    means = class_means(scores[:, None], place)[:, 0]
+    return scores + _changes(points, known, means, settings)[place]
 
-    def ridge(width: int) -> Ridge:
-        return Ridge(rows[:, :width], landmarks, weights, settings.sharpness, settings.penalty)
 
-    first = ridge(frozen or rows.shape[1])
-    sides = torch.cat([-torch.ones(count), torch.ones(len(scores))])
-    sides -= (sides * weights).sum() / weights.sum()
-    excess = first.left_out(sides)
-    excess = _standardised(excess, excess[:count])
-    tail = weights * (excess - 1).clamp(0, 3)
-    evidence = float((tail * sides).sum() / (tail * sides).norm().clamp_min(1e-6))
-    low, high = settings.evidence
-    if not (trust := min(max((evidence - low) / (high - low), 0.0), 1.0)):
-        return scores, evidence
-    second = ridge(rows.shape[1]) if 0 < frozen < rows.shape[1] else first
-    term = start = settings.excess_weight * excess[count:]
+def _first_copies(rows: Tensor, known: int, order: Tensor, candidates: int) -> Tensor:
+    """For each mixture row, the lowest-scoring candidate that it is a copy of, or else itself."""
+    training = rows[:known].float()
+    nearest = (training @ training.T).fill_diagonal_(-1).amax(dim=1)
+    least = max(float(nearest.quantile(COPY_QUANTILE)), MIN_COPY_COSINE)
+    sampled, mixture = order[spaced(len(order), candidates)], rows[known:]
+    bank = mixture[sampled].float()
+    alike = ((block.float() @ bank.T > least).max(dim=1) for block in mixture.split(BLOCK_ROWS))
+    found, first = map(torch.cat, zip(*alike, strict=True))
+    firsts = torch.where(found, sampled[first], torch.arange(len(order)))
+    return firsts[firsts]
+
+
+def _changes(points: Points, known: int, scores: Tensor, settings: ScanSettings) -> Tensor:
+    """A row loses score where the mixture is denser than the training rows, and where its
+    neighbours score low. Unless that uncovers a crowd of low scores, nothing changes."""
+    weights = torch.ones(len(points.labels))
+    if settings.match_classes:
+        weights = _weights(*points.labels.tensor_split([known]))
+    centre, spread = centre_and_spread(scores)
+    alone, order = ((scores - centre) / spread).float(), scores.argsort()
+    excess = _excess(points.rows, known, order, weights, settings)
+    neighbours, shares = _neighbours(points.rows, known, order, weights, settings)
+    together = start = alone - settings.excess_weight * excess
     for _ in range(settings.rounds):
-        lowness = -_standardised(standard - term, standard - term)
-        targets = torch.cat([torch.zeros(count), torch.sigmoid(2 * (lowness - settings.cut))])
-        likeness = second.left_out(targets)
-        likeness = _standardised(likeness, likeness[:count])[count:]
-        term = start + settings.weight * (likeness - settings.hinge).clamp_min(0)
-    return scores - trust * centre_spread[1] * term.to(scores), evidence
+        suspicion = torch.sigmoid(-_standardised(together, together) - settings.cut)
+        around = (torch.cat([torch.zeros(known), suspicion])[neighbours] * shares).sum(dim=1)
+        together = start - settings.weight * (around - settings.hinge).clamp_min(0)
+    crowded, (low, high) = float((around > settings.crowded).float().mean()), settings.evidence
+    trust = min(max((crowded - low) / (high - low), 0.0), 1.0)
+    return trust * spread * (together - alone).to(scores)
+
+
+def _excess(
+    rows: Tensor, known: int, order: Tensor, weights: Tensor, settings: ScanSettings
+) -> Tensor:
+    """Each mixture row's left-out prediction of "is in the mixture", standardised."""
+    landmarks = _landmarks(known, order, settings.landmarks)
+    ridge = Ridge(rows, landmarks, weights, settings.sharpness, settings.penalty)
+    sides = torch.cat([-torch.ones(known), torch.ones(len(order))])
+    predictions = ridge.left_out(sides - (sides * weights).sum() / weights.sum())
+    return _standardised(predictions[known:], predictions[:known])
+
+
+def _neighbours(
+    rows: Tensor, known: int, order: Tensor, weights: Tensor, settings: ScanSettings
+) -> tuple[Tensor, Tensor]:
+    """Each mixture row's nearest other rows (N, k), and their shares, which fall with the rank."""
+    sampled = order[spaced(len(order), settings.candidates)]
+    candidates = torch.cat([torch.arange(known), known + sampled])
+    bank, count = rows[candidates].float(), min(settings.neighbours, len(candidates) - 1)
+    # A sampled row stands for those that were passed over.
+    weights = torch.cat([weights[:known], weights[known:] * len(order) / len(sampled)])
+    parts = []
+    for block in torch.arange(known, len(rows)).split(BLOCK_ROWS):
+        nearest = candidates[(rows[block].float() @ bank.T).topk(count + 1).indices]
+        # A row is its own nearest, if it is a candidate.
+        others = (nearest == block[:, None]).int().argsort(dim=1, stable=True)[:, :count]
+        parts.append(nearest.gather(1, others))
+    shares = weights[neighbours := torch.cat(parts)] / (torch.arange(count) + 2)
+    return neighbours, shares / shares.sum(dim=1, keepdim=True)
 
 
 def _standardised(values: Tensor, reference: Tensor) -> Tensor:
@@ -93,8 +145,8 @@ def _weights(known: Tensor, mixture: Tensor) -> Tensor:
     return torch.cat([(least / ours)[known], (least / theirs)[mixture]])
 
 
-def _landmarks(known: int, scores: Tensor, limit: int) -> Tensor:
+def _landmarks(known: int, order: Tensor, limit: int) -> Tensor:
     """A quarter are training rows. The others go by rank, and lie closest among the low scores."""
-    ranks = (torch.linspace(0, 1, limit - limit // 4) ** 2 * (len(scores) - 1)).long()
-    ranks = ranks.maximum(torch.arange(len(ranks))).clamp_max(len(scores) - 1).unique()
-    return torch.cat([spaced(known, limit - len(ranks)), known + scores.argsort()[ranks]])
+    ranks = (torch.linspace(0, 1, limit - limit // 4) ** 2 * (len(order) - 1)).long()
+    ranks = ranks.maximum(torch.arange(len(ranks))).clamp_max(len(order) - 1).unique()
+    return torch.cat([spaced(known, limit - len(ranks)), known + order[ranks]])

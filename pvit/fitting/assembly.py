@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pvit.bundle.format import BundleManifest, RowNetworks
+from pvit.bundle.format import BundleManifest
 from pvit.bundle.writing import Contents
 from pvit.fitting.confidence import fit_confidence
 from pvit.fitting.fitter import Fitter
@@ -52,7 +52,7 @@ def assemble(
         test=result.test,
         test_by_class=result.by_class,
         confidence=fit_confidence(rows, choice.classifier, result.threshold),
-        rows=RowNetworks(networks=list(kept.known.features), frozen=list(kept.frozen)),
+        has_rows=True,
         files={},
     )
     return Contents(manifest, detector, torch.from_numpy(result.scores), kept)

@@ -25,13 +25,10 @@ def keep_rows(
     rows: Rows, choice: Choice, threshold: Threshold, scores: np.ndarray, names: Sequence[str] = ()
 ) -> Kept:
     """`scores` are of the threshold's whole split, and `names` of the whole of `train`."""
-    own = {name: rows.networks[name] for name in choice.networks}
-    frozen = [n for n, each in own.items() if each.training == "frozen" and not each.specialised]
-    networks = list(dict.fromkeys([*frozen, *own]))
-    width = sum(each.head.weight.shape[1] for each in own.values())
+    width = sum(rows.networks[name].head.weight.shape[1] for name in choice.networks)
 
     def read(split: str, wanted: np.ndarray) -> tuple[dict[str, torch.Tensor], Outputs]:
-        outputs = {name: _take(rows, name, split, wanted) for name in networks}
+        outputs = {name: _take(rows, name, split, wanted) for name in choice.networks}
         return {n: each.features.float() for n, each in outputs.items()}, outputs[choice.classifier]
 
     labels, counted = rows.splits["train"]
@@ -45,7 +42,7 @@ def keep_rows(
     features, outputs = read(threshold.split, sample)
     answers, own_scores = outputs.logits.argmax(dim=1), torch.from_numpy(scores[sample])
     calibration = FeatureRows(features, answers, scores=own_scores)
-    return Kept(known, calibration, known.take(np.empty(0, int)), frozen)
+    return Kept(known, calibration, known.take(np.empty(0, int)))
 
 
 def _take(rows: Rows, network: str, split: str, wanted: np.ndarray) -> Outputs:
