@@ -48,6 +48,7 @@ FailOnUnknown = Annotated[
 ]
 Device = Annotated[str, Option(help="auto, or a torch device.")]
 Precision = Annotated[str, Option(help="auto, float32 or bfloat16.")]
+Backend = Annotated[str, Option(help="What runs the networks on a CPU: auto, torch or openvino.")]
 BatchSize = Annotated[int | None, Option(min=1, help="Default: by the device.")]
 
 
@@ -73,6 +74,7 @@ def detect(
     fail_on_unknown: FailOnUnknown = False,
     device: Device = "auto",
     precision: Precision = "auto",
+    backend: Backend = "auto",
     batch_size: BatchSize = None,
     factory: Factory = None,
 ) -> None:
@@ -83,7 +85,7 @@ def detect(
 
     job = Job(folder, paths, output, html, workspace, train or [], fail_on_unknown)
     job.check(false_alarm_rate)
-    loaded = _load(folder, device, precision, factory)
+    loaded = _load(folder, device, precision, backend, factory)
     tally = Tally(loaded.rate(false_alarm_rate), len(loaded.calibration))
 
     def judge() -> Iterable["Outcome"]:
@@ -109,6 +111,7 @@ def scan(
     fail_on_unknown: FailOnUnknown = False,
     device: Device = "auto",
     precision: Precision = "auto",
+    backend: Backend = "auto",
     batch_size: BatchSize = None,
     factory: Factory = None,
 ) -> None:
@@ -120,7 +123,7 @@ def scan(
     job = Job(folder, paths, output, html, workspace, train or [], fail_on_unknown)
     job.check(false_alarm_rate)
     check_rates(*(rates := (false_alarm_rate, false_discovery_rate)))
-    loaded, tally = _load(folder, device, precision, factory), Tally()
+    loaded, tally = _load(folder, device, precision, backend, factory), Tally()
     loaded.require_rows("scan")
     judge = partial(scan, loaded, paths, tally, batch_size, bool(html), *rates)
     job.run(loaded, tally, judge, grouped=True)
@@ -140,6 +143,7 @@ def teach(
     ] = None,
     device: Device = "auto",
     precision: Precision = "auto",
+    backend: Backend = "auto",
     factory: Factory = None,
 ) -> None:
     """Write a new bundle that has also learnt your examples."""
@@ -149,7 +153,7 @@ def teach(
     if not (inputs := [*unknown, *known, *labels]):
         raise PvitError("There is nothing to teach. Give --unknown, --known or --labels.")
     _check_new_bundle(output, folder, inputs)
-    loaded = _load(folder, device, precision, factory)
+    loaded = _load(folder, device, precision, backend, factory)
     _save(loaded.teach(unlabelled(unknown), by_class(known, loaded.classes), labels), output)
 
 
@@ -159,19 +163,22 @@ def calibrate(
     output: NewBundle,
     device: Device = "auto",
     precision: Precision = "auto",
+    backend: Backend = "auto",
     factory: Factory = None,
 ) -> None:
     """Write a new bundle whose threshold comes from a random sample of known images."""
     from stages.common.examples import unlabelled
 
     _check_new_bundle(output, folder, paths)
-    _save(_load(folder, device, precision, factory).calibrate(unlabelled(paths)), output)
+    _save(_load(folder, device, precision, backend, factory).calibrate(unlabelled(paths)), output)
 
 
-def _load(folder: Path, device: str, precision: str, factory: list[str] | None) -> "Bundle":
+def _load(
+    folder: Path, device: str, precision: str, backend: str, factory: list[str] | None
+) -> "Bundle":
     import pvit
 
-    return pvit.load(folder, device, precision, _factories(factory))
+    return pvit.load(folder, device, precision, _factories(factory), backend)
 
 
 def _check_new_bundle(output: Path, folder: Path, inputs: list[str]) -> None:
