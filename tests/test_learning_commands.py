@@ -1,6 +1,9 @@
 """`pipeline scan`, `teach` and `calibrate`."""
 
+import csv
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -95,6 +98,7 @@ def test_calibrate_writes_the_apis_threshold(run, loaded, images, tmp_path):
         ("scan a.png --false-discovery-rate 5", "between 0 and 1"),
         ("scan a.png --false-discovery-rate 0.1 --false-alarm-rate 0.1", "not both"),
         ("scan a.png --output marks.csv", "is not overwritten"),
+        ("scan a.png --backend other", "auto, torch or openvino"),
         ("teach --output new", "nothing to teach"),
         ("teach --unknown empty --output new", "empty holds no images"),
         ("teach --unknown gone --output new", "Cannot read 'gone'"),
@@ -141,3 +145,17 @@ def test_a_bundle_of_format_1_gets_a_page_and_is_told_to_rebuild(run, images, tm
     copy = shutil.copytree(old, tmp_path / "copy")
     assert run("detect", noise, "--html", "page.html", bundle=copy)[0] == 0
     assert "<code>--workspace DIR</code>" in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_the_manuals_loop_runs(bundled, images, cli, tmp_path):
+    root, text = shutil.copytree(bundled.workspace.root, tmp_path / "w"), PAGE.read_text("utf-8")
+    folders = {"monday": "noise", "tuesday": "digits", "sample": "test", "cells/train": "train"}
+    for name, source in (folders | {"odd": "noise", "sorted": "test"}).items():
+        shutil.copytree(images / source, root / name)
+    (root / "marks.csv").write_text("path,mark\nmonday/0.png,unknown\n")
+    for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines():
+        assert cli(root, *shlex.split(line)[1:])[0] == 0, line
+    with (root / "tuesday.csv").open() as stream:
+        assert len(list(csv.DictReader(stream))) == 100
+    exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    assert load(root / "taught-in-python").manifest.taught.unknown > 0
