@@ -29,7 +29,7 @@ def test_rows_in_memory_give_the_pipelines_bundle(scored, tmp_path):
     }
     fitter = Fitter(Rows(stored.classes, stored.splits, networks, "tiny", stored.separate_test))
     contents = assemble(fitter, choose(fitter), config.bundle.false_alarm_rate)
-    write_bundle(tmp_path / "b", *contents, lambda name, to: catalog.network(name).save(to, ""))
+    write_bundle(tmp_path / "b", contents, lambda name, to: catalog.network(name).save(to, ""))
     ours = pvit.load(tmp_path / "b", "cpu", "float32")
     assert ours.manifest.choice.formula == theirs.manifest.choice.formula
     assert ours.manifest.threshold == theirs.manifest.threshold

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from bundles import close, contents, load, scores_of
 from conftest import changed
 from PIL import Image
@@ -54,7 +55,8 @@ def test_the_kept_rows_name_no_folder_of_this_machine(bundled, loaded, images):
 
 
 def test_scan_gives_a_result_for_each_image_and_groups(loaded, known, noise):
-    scan = loaded.scan(iter([b"no image", *known, *noise]))
+    with torch.autocast("cpu"):  # A caller's own must not reach the regression.
+        scan = loaded.scan(iter([b"no image", *known, *noise]))
     assert [each.path for each in scan] == [None, *map(str, known + noise)]
     assert scan[0].verdict == "error"
     assert flagged(scan[1:151]) < 0.15

@@ -1,17 +1,17 @@
 """What `scan` and `teach` gain over `detect` with the same bundle, from stored rows.
 
-python -m benchmarks.detection.deployment development|variants|final WORKSPACE...
+python -m benchmarks.detection.deployment development|final WORKSPACE... [--variant NAME]...
 """
 
-import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+import typer
 from sklearn.metrics import adjusted_rand_score
 from torch import Tensor
 
@@ -40,15 +40,15 @@ TARGETS = {
 }
 VARIANTS: dict[str, ScanSettings | TeachSettings] = {
     "scan": ScanSettings(),
-    "scan, no whitening": ScanSettings(shrinkage=1000),
-    "scan, no excess": ScanSettings(excess_weight=0),
-    "scan, no neighbours": ScanSettings(weight=0, evidence=(-2, -1)),
-    "scan, no need for evidence": ScanSettings(evidence=(-2, -1)),
-    "scan, classes not matched": ScanSettings(match_classes=False),
+    "scan-unwhitened": ScanSettings(shrinkage=1000),
+    "scan-no-excess": ScanSettings(excess_weight=0),
+    "scan-no-neighbours": ScanSettings(weight=0, evidence=(-2, -1)),
+    "scan-no-evidence": ScanSettings(evidence=(-2, -1)),
+    "scan-unmatched": ScanSettings(match_classes=False),
     "teach": TeachSettings(),
-    "teach, no whitening": TeachSettings(shrinkage=1000),
-    "teach, a late and steep hinge": TeachSettings(hinge=1.5, weight=2.5),
-    "teach, a lower weight": TeachSettings(weight=0.7),
+    "teach-unwhitened": TeachSettings(shrinkage=1000),
+    "teach-steep": TeachSettings(hinge=1.5, weight=2.5),
+    "teach-light": TeachSettings(weight=0.7),
 }
 
 
@@ -66,13 +66,14 @@ def final(workspaces: Mapping[str, Path], seeds: int = 20) -> None:
     report("scan and teach", tasks, seeds, [ScanSettings(), TeachSettings()])
 
 
-def development(workspaces: Mapping[str, Path], seeds: int = 6, variants: bool = False) -> None:
+def development(
+    workspaces: Mapping[str, Path], seeds: int = 2, variants: Sequence[str] = ("scan", "teach")
+) -> None:
     """With classes held out of the training split. All settings are chosen here."""
+    chosen = {name: VARIANTS[name] for name in variants}
     tasks = {name: list(from_training(path, CLASS_SPLITS)) for name, path in workspaces.items()}
-    if not variants:
-        report("held-out training classes", tasks, seeds, [ScanSettings(), TeachSettings()])
-    for title, settings in VARIANTS.items() if variants else ():
-        report(title, tasks, 2, [settings])
+    for name, settings in chosen.items():
+        report(f"{name}, on held-out classes", tasks, seeds, [settings])
 
 
 @torch.no_grad()
@@ -223,10 +224,15 @@ def _teach(task: Task, settings: TeachSettings, random: np.random.Generator) -> 
     yield Figure("  other unknown images missed", *known(others, lessons))
 
 
-if __name__ == "__main__":
-    mode, *folders = sys.argv[1:]
-    given_workspaces = {Path(folder).name: Path(folder) for folder in folders}
+def main(
+    mode: Literal["development", "final"], workspaces: list[Path], variant: list[str] | None = None
+) -> None:
+    named = {folder.name: folder for folder in workspaces}
     if mode == "final":
-        final(given_workspaces)
+        final(named)
     else:
-        development(given_workspaces, variants=mode == "variants")
+        development(named, variants=variant or ("scan", "teach"))
+
+
+if __name__ == "__main__":
+    typer.run(main)

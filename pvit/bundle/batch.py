@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from pvit.bundle.drift import has_drifted
-from pvit.bundle.kernel import Space
+from pvit.bundle.kernel import Space, Stacked
 from pvit.bundle.lessons import Lessons, answer
-from pvit.bundle.rows import FeatureRows, Kept
+from pvit.bundle.rows import FeatureRows, Kept, spaced
 from pvit.bundle.together import Points, ScanSettings, score_together
 from pvit.calibration import p_values
 
 # The share of unknown images is read from the p-values above each of these.
 SHARE_LEVELS = (0.05, 0.25)
+DRIFT_ROWS = 2_000
 
 
 class Share(NamedTuple):
@@ -37,9 +38,11 @@ class Judged(NamedTuple):
     taught: Tensor
     """Whether known examples gave the class."""
 
-    def untaught(self) -> Points:
-        rest = ~self.taught if self.taught.any() else slice(None)
-        return Points(self.rows[rest], self.labels[rest])
+    def sample(self, limit: int) -> Points:
+        """Of the rows that no taught class has taken."""
+        rest = (~self.taught).nonzero()[:, 0]
+        picked = rest[spaced(len(rest), limit)]
+        return Points(self.rows[picked].float(), self.labels[picked])
 
 
 class Scored(NamedTuple):
@@ -69,15 +72,15 @@ class Scanner:
 
         So does a batch that has drifted, since all of it would look like a new kind.
         """
-        scores = torch.cat([self.calibration.scores, batch.scores])
-        rest = ~torch.cat([self.calibration.taught, batch.taught])
-        old, new = self.calibration.untaught(), batch.untaught()
-        drift = len(old.labels) > 0 and has_drifted(self.known, old, new)
+        known, old = self.known, self.calibration
+        scores, rest = torch.cat([old.scores, batch.scores]), ~torch.cat([old.taught, batch.taught])
+        drift = has_drifted(known, old.sample(DRIFT_ROWS), batch.sample(DRIFT_ROWS))
         if rest.any() and not drift:
-            points = Points(*map(torch.cat, zip(self.known, old, new, strict=True)))
-            scores[rest] = score_together(
-                points, len(self.known.labels), scores[rest], self.settings
-            )
+            count = len(known.labels)
+            picked = torch.cat([torch.arange(count), count + rest.nonzero()[:, 0]])
+            rows = Stacked(torch.cat([known.rows, old.rows]), batch.rows, picked)
+            labels = torch.cat([known.labels, old.labels, batch.labels])[picked]
+            scores[rest] = score_together(rows, labels, count, scores[rest], self.settings)
         calibration, scores = scores.tensor_split([len(self.calibration.scores)])
         return Scored(scores, p_values(calibration.sort().values, scores), drift)
 

@@ -180,7 +180,8 @@ class Bundle:
         With `false_discovery_rate`, at most that share of the flagged images is expected to be
         known, in place of a share of the known images being flagged.
         """
-        return scan(self, images, false_alarm_rate, false_discovery_rate, batch_size)
+        with torch.autocast("cpu", enabled=False):
+            return scan(self, images, false_alarm_rate, false_discovery_rate, batch_size)
 
     def teach(self, unknown: Any = None, known: Any = None, labels: Any = None) -> "Bundle":
         """A new bundle that has also learnt these examples. Its `changes` say what that did.
@@ -193,13 +194,15 @@ class Bundle:
         """
         from pvit.bundle.teaching import teach
 
-        return teach(self, unknown, known, labels)
+        with torch.autocast("cpu", enabled=False):
+            return teach(self, unknown, known, labels)
 
     def calibrate(self, images: Any) -> "Bundle":
         """A new bundle whose threshold comes from this random sample of known images."""
         from pvit.bundle.teaching import calibrate
 
-        return calibrate(self, images)
+        with torch.autocast("cpu", enabled=False):
+            return calibrate(self, images)
 
     def read(
         self, images: Any, rate: float, batch_size: int | None = None

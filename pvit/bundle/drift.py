@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from pvit.bundle.kernel import class_means
-from pvit.bundle.rows import spaced
 from pvit.bundle.together import Points
 from pvit.detectors.numerics import unit
 
-MIN_ROWS, MAX_ROWS = 20, 2_000
+MIN_ROWS = 20
 # A row has moved if it lies further along the batch's shift than this share of calibration rows.
 FAR = 0.9
 MIN_MOVED = 0.65
@@ -21,11 +20,8 @@ def has_drifted(known: Points, calibration: Points, batch: Points) -> bool:
     Each class is judged along the other classes' shift, so one new kind cannot pass for drift, and
     a batch of one class never does.
     """
-    if len(batch.labels) < MIN_ROWS:
+    if len(batch.labels) < MIN_ROWS or not len(calibration.labels):
         return False
-    picked = spaced(len(batch.labels), MAX_ROWS)
-    batch = Points(batch.rows[picked].float(), batch.labels[picked])
-    calibration = Points(calibration.rows.float(), calibration.labels)
     classes = 1 + max(int(side.labels.max()) for side in (known, calibration, batch))
     means = unit(class_means(known.rows.float(), known.labels, classes))
     new, old = (_without(side.rows, means[side.labels]) for side in (batch, calibration))

@@ -89,6 +89,31 @@ def class_means(rows: Tensor, labels: Tensor, classes: int = 0) -> Tensor:
     return sums / counts.clamp_min(1)[:, None]
 
 
+class Stacked:
+    """Picked rows of two tensors, one after the other. It reads them in place, to save memory."""
+
+    def __init__(self, first: Tensor, second: Tensor, picked: Tensor) -> None:
+        self.first, self.second, self.picked = first, second, picked
+
+    def __len__(self) -> int:
+        return len(self.picked)
+
+    def __getitem__(self, positions: Tensor) -> Tensor:
+        """In float32."""
+        rows = self.picked[positions]
+        early, found = rows < len(self.first), torch.empty(len(rows), self.first.shape[1])
+        found[early] = self.first[rows[early]].float()
+        found[~early] = self.second[rows[~early] - len(self.first)].float()
+        return found
+
+    def take(self, positions: Tensor) -> "Stacked":
+        return Stacked(self.first, self.second, self.picked[positions])
+
+
+def blocks(start: int, end: int) -> tuple[Tensor, ...]:
+    return torch.arange(start, end).split(BLOCK_ROWS)
+
+
 def kernel(rows: Tensor, landmarks: Tensor, sharpness: float) -> Tensor:
     """`exp(sharpness · (cos − 1))`, (N, M), of rows of unit length."""
     return ((rows @ landmarks.T - 1) * sharpness).exp()
@@ -101,22 +126,24 @@ class Ridge:
     """
 
     def __init__(
-        self, rows: Tensor, landmarks: Tensor, weights: Tensor, sharpness: float, penalty: float
+        self,
+        rows: Tensor | Stacked,
+        landmarks: Tensor,
+        weights: Tensor,
+        sharpness: float,
+        penalty: float,
     ) -> None:
-        """`rows` (N, D) may have any length and float type. `landmarks` are positions in them."""
-        self.landmarks, self.weights = unit(rows[landmarks].float()), weights
+        """`rows` (N, D) have unit length. `landmarks` are positions in them."""
+        self.landmarks, self.weights = rows[landmarks], weights
         identity = torch.eye(len(landmarks))
         among = kernel(self.landmarks, self.landmarks, sharpness)
         whiten = _inverse_root(among + JITTER * identity)
         self.basis, normal = torch.empty(len(rows), len(landmarks)), penalty * identity
-        blocks = self.basis.split(BLOCK_ROWS)
-        for block, own, weight in zip(
-            blocks, rows.split(BLOCK_ROWS), weights.split(BLOCK_ROWS), strict=True
-        ):
-            torch.mm(kernel(unit(own.float()), self.landmarks, sharpness), whiten, out=block)
-            normal.addmm_(block.T * weight, block)
+        for own in blocks(0, len(rows)):
+            self.basis[own] = block = kernel(rows[own], self.landmarks, sharpness) @ whiten
+            normal.addmm_(block.T * weights[own], block)
         solve = _inverse_root(normal)
-        for block in blocks:
+        for block in self.basis.split(BLOCK_ROWS):
             block.copy_(block @ solve)
         self._steps = whiten, solve
         self.leverage = weights * torch.linalg.vector_norm(self.basis, dim=1).square()

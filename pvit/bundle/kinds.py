@@ -10,7 +10,7 @@ from pvit.bundle.together import Points
 from pvit.detectors.numerics import unit
 
 MIN_GROUP = 3
-MAX_CLUSTERED = 3_000
+MAX_CLUSTERED = 2_000
 # Images are one kind if they are this share as alike as the images of a known class.
 LIKENESS = 0.8
 MIN_COSINE = 0.15

@@ -54,7 +54,7 @@ class FeatureRows:
         )
 
     def state(self, prefix: str) -> dict[str, Tensor]:
-        state = {f"features/{name}": own for name, own in self.features.items()}
+        state = {f"features/{n}": own for n, own in enumerate(self.features.values())}
         state["labels"] = self.labels
         if self.scores is not None:
             state["scores"] = self.scores
@@ -67,7 +67,7 @@ class FeatureRows:
     def from_state(cls, state: Mapping[str, Tensor], prefix: str, networks: Sequence[str]) -> Self:
         names = state.get(f"{prefix}/names")
         return cls(
-            {name: state[f"{prefix}/features/{name}"] for name in networks},
+            {name: state[f"{prefix}/features/{n}"] for n, name in enumerate(networks)},
             state[f"{prefix}/labels"],
             None if names is None else json.loads(names.numpy().tobytes()),
             state.get(f"{prefix}/scores"),

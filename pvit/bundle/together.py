@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pvit.bundle.kernel import BLOCK_ROWS, SHRINKAGE, Ridge, centre_and_spread, class_means
+from pvit.bundle.kernel import SHRINKAGE, Ridge, Stacked, blocks, centre_and_spread, class_means
 from pvit.bundle.rows import spaced
 
 # Rows are copies if they are more alike than this share of training rows are to their nearest.
@@ -50,45 +50,47 @@ class Points(NamedTuple):
     labels: Tensor
 
 
-def score_together(points: Points, known: int, scores: Tensor, settings: ScanSettings) -> Tensor:
-    """The mixture's new scores. The first `known` points are training rows, and it is the rest.
+def score_together(
+    rows: Stacked, labels: Tensor, known: int, scores: Tensor, settings: ScanSettings
+) -> Tensor:
+    """The mixture's new scores. The first `known` rows are training rows, and it is the rest.
 
     Near-copies, such as the frames of a video, count as one row, as they do in calibration.
     """
     firsts = torch.arange(len(scores))
     if settings.merge_copies:
-        firsts = _first_copies(points.rows, known, scores.argsort(), settings.candidates)
+        firsts = _first_copies(rows, known, scores.argsort(), settings.candidates)
     different, place = firsts.unique(return_inverse=True)
-    if len(different) < len(scores):
-        wanted = torch.cat([torch.arange(known), known + different])
-        points = Points(points.rows[wanted], points.labels[wanted])
+    wanted = torch.cat([torch.arange(known), known + different])
     means = class_means(scores[:, None], place)[:, 0]
-    return scores + _changes(points, known, means, settings)[place]
+    return scores + _changes(rows.take(wanted), labels[wanted], known, means, settings)[place]
 
 
-def _first_copies(rows: Tensor, known: int, order: Tensor, candidates: int) -> Tensor:
+def _first_copies(rows: Stacked, known: int, order: Tensor, candidates: int) -> Tensor:
     """For each mixture row, the lowest-scoring candidate that it is a copy of, or else itself."""
-    training = rows[:known].float()
+    training = rows[torch.arange(known)]
     nearest = (training @ training.T).fill_diagonal_(-1).amax(dim=1)
     least = max(float(nearest.quantile(COPY_QUANTILE)), MIN_COPY_COSINE)
-    sampled, mixture = order[spaced(len(order), candidates)], rows[known:]
-    bank = mixture[sampled].float()
-    alike = ((block.float() @ bank.T > least).max(dim=1) for block in mixture.split(BLOCK_ROWS))
+    sampled = order[spaced(len(order), candidates)]
+    bank = rows[known + sampled]
+    alike = ((rows[block] @ bank.T > least).max(dim=1) for block in blocks(known, len(rows)))
     found, first = map(torch.cat, zip(*alike, strict=True))
     firsts = torch.where(found, sampled[first], torch.arange(len(order)))
     return firsts[firsts]
 
 
-def _changes(points: Points, known: int, scores: Tensor, settings: ScanSettings) -> Tensor:
+def _changes(
+    rows: Stacked, labels: Tensor, known: int, scores: Tensor, settings: ScanSettings
+) -> Tensor:
     """A row loses score where the mixture is denser than the training rows, and where its
     neighbours score low. Unless that uncovers a crowd of low scores, nothing changes."""
-    weights = torch.ones(len(points.labels))
+    weights = torch.ones(len(labels))
     if settings.match_classes:
-        weights = _weights(*points.labels.tensor_split([known]))
+        weights = _weights(*labels.tensor_split([known]))
     centre, spread = centre_and_spread(scores)
     alone, order = ((scores - centre) / spread).float(), scores.argsort()
-    excess = _excess(points.rows, known, order, weights, settings)
-    neighbours, shares = _neighbours(points.rows, known, order, weights, settings)
+    excess = _excess(rows, known, order, weights, settings)
+    neighbours, shares = _neighbours(rows, known, order, weights, settings)
     together = start = alone - settings.excess_weight * excess
     for _ in range(settings.rounds):
         suspicion = torch.sigmoid(-_standardised(together, together) - settings.cut)
@@ -100,7 +102,7 @@ def _changes(points: Points, known: int, scores: Tensor, settings: ScanSettings)
 
 
 def _excess(
-    rows: Tensor, known: int, order: Tensor, weights: Tensor, settings: ScanSettings
+    rows: Stacked, known: int, order: Tensor, weights: Tensor, settings: ScanSettings
 ) -> Tensor:
     """Each mixture row's left-out prediction of "is in the mixture", standardised."""
     landmarks = _landmarks(known, order, settings.landmarks)
@@ -111,17 +113,17 @@ def _excess(
 
 
 def _neighbours(
-    rows: Tensor, known: int, order: Tensor, weights: Tensor, settings: ScanSettings
+    rows: Stacked, known: int, order: Tensor, weights: Tensor, settings: ScanSettings
 ) -> tuple[Tensor, Tensor]:
     """Each mixture row's nearest other rows (N, k), and their shares, which fall with the rank."""
     sampled = order[spaced(len(order), settings.candidates)]
     candidates = torch.cat([torch.arange(known), known + sampled])
-    bank, count = rows[candidates].float(), min(settings.neighbours, len(candidates) - 1)
+    bank, count = rows[candidates], min(settings.neighbours, len(candidates) - 1)
     # A sampled row stands for those that were passed over.
     weights = torch.cat([weights[:known], weights[known:] * len(order) / len(sampled)])
     parts = []
-    for block in torch.arange(known, len(rows)).split(BLOCK_ROWS):
-        nearest = candidates[(rows[block].float() @ bank.T).topk(count + 1).indices]
+    for block in blocks(known, len(rows)):
+        nearest = candidates[(rows[block] @ bank.T).topk(count + 1).indices]
         # A row is its own nearest, if it is a candidate.
         others = (nearest == block[:, None]).int().argsort(dim=1, stable=True)[:, :count]
         parts.append(nearest.gather(1, others))
