@@ -9,17 +9,15 @@ from PIL import Image
 
 import pvit
 from benchmarks.harness import Comparison, Options, in_turns, write_photos
-from pvit.hardware import Hardware
 from pvit.networks.network import Network
 from pvit.networks.spec import WEIGHTS_FILE
 from pvit.networks.vit import ViTBody
 
 
 def run(options: Options) -> Iterator[Comparison]:
-    detector, device = (
-        pvit.load(options.bundle, options.device),
-        Hardware.choose(options.device).device,
-    )
+    load = partial(pvit.load, options.bundle, options.device, options.precision)
+    bundles = {backend: load(backend=backend) for backend in options.backends}
+    device = options.hardware.device
     folders = [path.parent for path in options.bundle.rglob(WEIGHTS_FILE)]
     networks = [Network.load(folder, "").to(device) for folder in folders]
 
@@ -35,7 +33,8 @@ def run(options: Options) -> Iterator[Comparison]:
     for count, size, repeats in ((1, (500, 375), 10), (64, (500, 375), 1), (4, (4000, 3000), 1)):
         paths = sorted(write_photos(options.folder / f"{count}", count, size).glob("*/*"))
         eager(paths[:1])
-        detector.detect(paths[:1])
-        works = partial(eager, paths), partial(detector.detect, paths)
-        theirs, ours = in_turns(repeats * options.repeats, *works)
-        yield f"{count} of {size[0]} × {size[1]} pixels", theirs, ours
+        ours = [partial(bundle.detect, paths) for bundle in bundles.values()]
+        in_turns(1, *ours)  # Each back end prepares itself for a new size of batch.
+        theirs, *times = in_turns(repeats * options.repeats, partial(eager, paths), *ours)
+        for backend, mine in zip(bundles, times, strict=True):
+            yield f"{count} of {size[0]} × {size[1]} pixels, {backend}", theirs, mine

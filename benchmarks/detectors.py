@@ -16,6 +16,9 @@ from pvit.detectors import Reference, create, fit_all, score_all
 from pvit.outputs import Head, Outputs
 
 ROWS, QUERIES, WIDTH, CLASSES = 100_000, 10_000, 768, 1_000
+# The peer loops over the classes for these, which is slow and can strand a copy of the queries at
+# each turn. So it gets this many queries at a time, and both sides are timed on only that many.
+GAUSSIANS, GAUSSIAN_ROWS = ("mahalanobis", "rmds"), 1000
 
 # The detectors that both have, with the settings that our defaults would derive from the data.
 SHARED: dict[str, dict[str, int]] = {
@@ -71,26 +74,19 @@ def peer_scores(
     if name == "knn":  # It searches with scikit-learn, so its rows must be in main memory.
         features, labels = features.cpu(), labels.cpu()
     peer.fit_features(features, labels)
-    # The Gaussians' loop over the classes can strand a copy of the queries at each turn.
-    rows = 1000 if name in ("mahalanobis", "rmds") else len(queries)
+    rows = GAUSSIAN_ROWS if name in GAUSSIANS else len(queries)
     return torch.cat([peer.predict_features(batch) for batch in queries.features.split(rows)])
 
 
 def run(options: Options) -> Iterator[Comparison]:
-    """Each detector, and last all together.
-
-    The peer shares nothing between detectors, so its time for all is the sum of its times.
-    """
     train, head, queries = generate(options)
-    ours = partial(fit_and_score, train, head, queries)
     seconds(lambda: head(queries.features).logsumexp(1))  # Starts the device and its threads.
-    total = 0.0
     for name, settings in SHARED.items():
-        peer = partial(peer_scores, name, create(name, **settings).settings, train, head, queries)
-        theirs, mine = in_turns(options.repeats, peer, partial(ours, name))
-        total += theirs
-        yield name, theirs, mine
-    yield "all together", total, in_turns(options.repeats, partial(ours, *SHARED))[0]
+        count = min(len(queries), GAUSSIAN_ROWS) if name in GAUSSIANS else len(queries)
+        data = train, head, Outputs(queries.logits[:count], queries.features[:count])
+        peer = partial(peer_scores, name, create(name, **settings).settings, *data)
+        theirs, mine = in_turns(options.repeats, peer, partial(fit_and_score, *data, name))
+        yield f"{name}, {count:,} queries", theirs, mine
 
 
 def fit_and_score(train: Outputs, head: Head, queries: Outputs, *names: str) -> None:

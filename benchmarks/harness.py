@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from sklearn.datasets import load_sample_images
 
+from pvit.hardware import Hardware
 from pvit.prefetch import prefetch
 
 PIPELINE = str(Path(sys.executable).with_name("pipeline"))
@@ -31,6 +33,23 @@ class Options:
     scale: float
     repeats: int
     bundle: Path
+    precision: str = "auto"
+    """Of our side. The other side computes in float32."""
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware.choose(self.device, self.precision)
+
+    @property
+    def runtime(self) -> dict[str, str]:
+        """The `runtime` section of a workspace's settings."""
+        return {"device": self.device, "precision": self.precision}
+
+    @property
+    def backends(self) -> list[str]:
+        """Those that can run networks on this device."""
+        compiles = self.hardware.device.type == "cpu" and find_spec("openvino")
+        return ["torch", "openvino"] if compiles else ["torch"]
 
     def count(self, at_scale_one: int) -> int:
         return max(1, round(self.scale * at_scale_one))

@@ -1,9 +1,10 @@
-"""What bfloat16 does to a bundle's AUROC and false alarms, on its own workspace's images.
+"""What bfloat16 and OpenVINO do to a bundle's AUROC and false alarms, on its workspace's images.
 
 A CPU without bfloat16 emulates it, at about a tenth of the speed.
 """
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
@@ -14,19 +15,22 @@ from stages import params
 from stages.common.catalog import Catalog
 from stages.common.scores import scored_splits
 
-COLUMNS = ("float32", "bfloat16", "change")
+COLUMNS = ("torch in float32", "this way", "change")
 MOST_ROWS = 1000
 
 
 def run(options: Options) -> Iterator[tuple[str, float, float, float]]:
     catalog = Catalog(params.load(options.bundle.absolute().parent.parent))
-    full, reduced = (_figures(options, catalog, precision) for precision in COLUMNS[:2])
-    for name in full:
-        yield name, full[name], reduced[name], reduced[name] - full[name]
+    plain, *others = product(options.backends, ("float32", "bfloat16"))
+    before = _figures(options, catalog, *plain)
+    for backend, precision in others:
+        for name, figure in _figures(options, catalog, backend, precision).items():
+            yield f"{backend} in {precision}: {name}", before[name], figure, figure - before[name]
 
 
-def _figures(options: Options, catalog: Catalog, precision: str) -> dict[str, float]:
-    bundle, scores, figures = pvit.load(options.bundle, options.device, precision), {}, {}
+def _figures(options: Options, catalog: Catalog, backend: str, precision: str) -> dict[str, float]:
+    bundle = pvit.load(options.bundle, options.device, precision, backend=backend)
+    scores, figures = {}, {}
     for name, split in catalog.splits(scored_splits(catalog.config)).items():
         drawn = np.random.default_rng(0).permutation(split.rows)  # `test` is sorted by class.
         rows = np.sort(drawn[: options.count(MOST_ROWS)])

@@ -1,4 +1,9 @@
-"""From JPEG files to stored logits: against the peers' loop, and against the hardware's limit."""
+"""From JPEG files to stored logits, against the peers' loop, in seconds for 1,000 images.
+
+Our side is all of `pack` and `precompute-priors`, with building the network and compiling it. The
+peers' side is the loop alone, at its best batch size and number of workers. On a CPU it is slow
+and steady, so it gets only some of the images.
+"""
 
 import os
 import tempfile
@@ -12,74 +17,59 @@ from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import ImageFolder
 
 from benchmarks.harness import Comparison, Options, in_turns, seconds, write_photos, write_weights
-from pvit.hardware import Hardware
-from pvit.networks.priors import load_prior
-from pvit.prefetch import prefetch
-from pvit.preprocessing import prepare
 from stages import pack, params, priors
 
-IMAGES = {"vit_base_patch16_224": 160, "resnet50": 640}
+# The images of our side at scale 1, and of the peers' side on a CPU.
+IMAGES = {"vit_base_patch16_224": (480, 32), "resnet50": (1440, 64)}
 
 
 def run(options: Options) -> Iterator[Comparison]:
-    for architecture, count in IMAGES.items():
-        yield from _compare(options, architecture, options.count(count))
+    for architecture, (count, few) in IMAGES.items():
+        count = options.count(count)
+        photos = write_photos(options.folder / architecture, count, (500, 375))
+        weights = write_weights(options.folder, architecture)
+        rows = min(few, count) if options.hardware.device.type == "cpu" else count
+        model = timm.create_model(architecture, checkpoint_path=weights).eval()
+        theirs, batch, workers = _best_peer_loop(options, model, photos, rows)
+        (mine,) = in_turns(options.repeats, partial(_store, options, architecture, weights, photos))
+        work = f"{architecture}, {count:,} images; theirs in batches of {batch}, {workers} workers"
+        yield f"for 1,000: {work}", 1000 * theirs / rows, 1000 * mine / count
 
 
-def _compare(options: Options, architecture: str, count: int) -> Iterator[Comparison]:
-    photos = write_photos(options.folder / architecture, count, (500, 375))
-    weights = write_weights(options.folder, architecture)
-    hardware = Hardware.choose(options.device)
-
-    def peer_model() -> torch.nn.Module:
-        return timm.create_model(architecture, checkpoint_path=weights).eval().to(hardware.device)
+def _best_peer_loop(
+    options: Options, model: torch.nn.Module, photos: Path, rows: int
+) -> tuple[float, int, int]:
+    """The least seconds for `rows` images, with the batch size and workers that gave them."""
+    device, cores = options.hardware.device, os.cpu_count() or 1
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    data, model = ImageFolder(photos, transform), model.to(device)
 
     @torch.no_grad()
-    def peer_loop(model: torch.nn.Module, batch: int, workers: int, rows: int) -> None:
-        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-        data = Subset(ImageFolder(photos, transform), range(min(rows, count)))
-        loader = DataLoader(data, batch, num_workers=workers, pin_memory=torch.cuda.is_available())
-        logits = [model(images.to(hardware.device)).cpu() for images, _ in loader]
+    def loop(batch: int, workers: int, rows: int) -> None:
+        pinned = device.type == "cuda"
+        loader = DataLoader(
+            Subset(data, range(rows)), batch, num_workers=workers, pin_memory=pinned
+        )
+        logits = [model(images.to(device)).cpu() for images, _ in loader]
         torch.save(torch.cat(logits), options.folder / "logits.pt")
 
-    def ours() -> None:
-        (flat := Path(tempfile.mkdtemp(dir=options.folder)) / "images").mkdir()
-        for path in photos.glob("*/*"):  # Without labels, since random weights are right by chance.
-            (flat / path.name).hardlink_to(path)
-        settings = {
-            "data": {"id": {"test": "images"}},
-            "priors": {"prior": {"model": f"timm/{architecture}", "weights": str(weights)}},
-            "runtime": {"device": options.device},
-        }
-        config = params.validate(settings, flat.parent)
-        pack.run(config)
-        priors.run(config)
+    if device.type == "cpu":
+        trials = [(8, 0), (8, max(1, cores // 2)), (32, 0)]
+    else:
+        trials = [(64, cores // 2), (64, cores), (256, cores)]
+    loop(*trials[0], min(rows, trials[0][0]))
+    return min((seconds(partial(loop, *trial, rows)), *trial) for trial in trials)
 
-    network = load_prior(f"timm/{architecture}", weights).for_inference(hardware)
-    style = network.spec.preprocessing
-    pixels = torch.zeros(count, 224, 224, 3, dtype=torch.uint8, device=hardware.device)
 
-    @torch.inference_mode()
-    def forward() -> None:
-        for batch in pixels.split(hardware.batch_size(224)):
-            network(batch)
-
-    def decode() -> None:
-        for _ in prefetch(partial(prepare, wanted=[style]), photos.glob("*/*")):
-            pass
-
-    sizes, model = (8, 32) if hardware.device.type == "cpu" else (64, 256), peer_model()
-    peer_loop(model, sizes[0], 0, sizes[0])
-    cores = os.cpu_count() or 1
-    trials = [(size, workers) for size in sizes for workers in sorted({0, cores // 2, cores})]
-    # A short trial on a GPU would mostly time the workers' start.
-    rows = max(sizes[-1], count // 10) if hardware.device.type == "cpu" else count
-    best = min(
-        trials, key=lambda trial: seconds(partial(peer_loop, model, trial[0], trial[1], rows))
-    )
-    theirs, mine, computing, decoding = in_turns(
-        options.repeats, lambda: peer_loop(peer_model(), *best, count), ours, forward, decode
-    )
-    work = f"{architecture}, {count} images"
-    yield f"{work}: the peers' loop (batch {best[0]}, {best[1]} workers)", theirs, mine
-    yield f"{work}: the limit", max(computing, decoding), mine
+def _store(options: Options, architecture: str, weights: Path, photos: Path) -> None:
+    (flat := Path(tempfile.mkdtemp(dir=options.folder)) / "images").mkdir()
+    for path in photos.glob("*/*"):  # Without labels, since random weights are right by chance.
+        (flat / path.name).hardlink_to(path)
+    settings = {
+        "data": {"id": {"test": "images"}},
+        "priors": {"prior": {"model": f"timm/{architecture}", "weights": str(weights)}},
+        "runtime": options.runtime,
+    }
+    config = params.validate(settings, flat.parent)
+    pack.run(config)
+    priors.run(config)

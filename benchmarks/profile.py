@@ -20,7 +20,7 @@ KINDS = {
     "matrix products": r"mm_?$|conv",
     "attention": r"attention",
     "GELU and layer norm": r"gelu|layer_norm",
-    "choosing neighbours": r"topk|gather|amax",
+    "choosing neighbours": r"topk|gather|amax|index_select",
     "copies, sums and other operators": r"",
 }
 
@@ -36,8 +36,9 @@ CPU_ATTENTION = {
 
 
 def run(options: Options) -> Iterator[tuple[Any, ...]]:
-    networks, searches = Hardware.choose(options.device), Hardware.choose(options.device, "float32")
-    bundle = pvit.load(options.bundle, options.device)
+    """The networks run in torch, since its profiler cannot see into OpenVINO."""
+    networks, searches = options.hardware, Hardware.choose(options.device)
+    bundle = pvit.load(options.bundle, options.device, options.precision, backend="torch")
     photos = sorted(write_photos(options.folder / "64", 64, (500, 375)).glob("*/*"))
     search = partial(detectors.fit_and_score, *detectors.generate(options))
     columns = [

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import ImageFolder
 
 from benchmarks.harness import Comparison, Options, in_turns, write_photos, write_weights
-from pvit.hardware import Hardware
 from stages import pack, params, priors
 from stages.common.catalog import Catalog
 from stages.common.ranks import Ranks
@@ -49,9 +48,9 @@ def run(options: Options) -> Iterator[Comparison]:
 
 def epochs(options: Options) -> tuple[str, Callable[[bool], None], Callable[[], None]]:
     """The size of the work; the paper's epoch, with cached logits or without; and ours."""
-    device = Hardware.choose(options.device).device
+    device = options.hardware.device
     batch = 32 if device.type == "cpu" else 256
-    rows = options.count(4) * batch
+    rows = options.count(2) * batch
     photos = write_photos(options.folder / "photos", rows + 4, (500, 375), CLASSES)
     weights = write_weights(options.folder, "test_vit", num_classes=0, img_size=32)
     settings = {
@@ -63,7 +62,7 @@ def epochs(options: Options) -> tuple[str, Callable[[bool], None], Callable[[], 
         "priors": {"prior": {"model": "timm/test_vit", "weights": str(weights), "size": 32}},
         "train": {"epochs": 1, "batch_size": batch},
         "bundle": {"false_alarm_rate": 0.5},
-        "runtime": {"device": options.device},
+        "runtime": options.runtime,
     }
     config = params.validate(params.merge(params.read_recipe("paper")[0], settings), options.folder)
     pack.run(config)

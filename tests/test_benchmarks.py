@@ -1,10 +1,13 @@
 """The benchmarks count what they say they count. Nothing here depends on a time."""
 
+from itertools import islice
+
 import pytest
 import torch
 import torch.nn.functional as F
+import typer
 
-from benchmarks import precision, profile
+from benchmarks import gpu, precision, profile
 from benchmarks.harness import Options
 from pvit.hardware import Hardware
 from stages import score
@@ -32,7 +35,8 @@ def test_the_precision_benchmark_starts_from_the_published_figures(
     scores, real = [], precision.auroc
     monkeypatch.setattr(precision, "auroc", lambda *sides: scores.append(sides[1]) or real(*sides))
     options = Options(tmp_path, "cpu", 1, 1, bundled.workspace.bundle)
-    alarms, *aurocs = precision.run(options)
+    alarms, *aurocs = islice(precision.run(options), 3)
+    assert alarms[0].startswith("torch in bfloat16")
     assert alarms[1] == pytest.approx(100 * loaded.manifest.test.alarms / 150, abs=0.7)
     published = {
         row.ood_set: row.auroc for row in score.run(bundled).rows if row.detector == "auto"
@@ -43,3 +47,30 @@ def test_the_precision_benchmark_starts_from_the_published_figures(
     full, _, reduced, _ = scores
     assert 0 < abs(reduced - full).mean() < 0.2 * full.std()
     assert [row[3] for row in aurocs] == [row[2] - row[1] for row in aurocs]
+
+
+def test_openvino_keeps_a_bundles_auroc_and_false_alarms(bundled, tmp_path):
+    pytest.importorskip("openvino")
+    rows = precision.run(Options(tmp_path, "cpu", 1, 1, bundled.workspace.bundle))
+    changes = [row[3] for row in islice(rows, 6) if row[0].startswith("openvino in float32")]
+    assert changes == pytest.approx([0, 0, 0], abs=0.05)
+
+
+def test_the_gpu_command_stops_at_its_time_limit_and_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(gpu, "SECONDS", 0)
+    with pytest.raises(typer.Exit) as ended:
+        gpu.main("cpu")
+    assert ended.value.exit_code == 1
+    out = capsys.readouterr().out
+    assert "The `gpu` tests: ran out of time." in out
+    assert all(f"| `{name}` | ran out of time |" in out for name in gpu.SCALES)
+
+
+@pytest.mark.slow
+def test_the_gpu_command_prints_a_row_of_every_benchmark(capsys):
+    with pytest.raises(typer.Exit) as ended:
+        gpu.main("cpu", scale=0.002)
+    assert ended.value.exit_code == 0
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line[:3] == "| `"]
+    assert {row[0].strip("|` ") for row in rows} == set(gpu.SCALES)
+    assert all(float(row[3]) > 0 for row in rows)

@@ -15,13 +15,15 @@ from pvit.networks.compiled import CompiledStep
 from pvit.networks.folding import light_copy
 from pvit.networks.group import NetworkGroup
 from pvit.networks.network import Network
+from pvit.networks.vit import ViTBody
 from pvit.outputs import Outputs
 
 # Core-seconds, fitted to `python -m benchmarks backends`. Starting OpenVINO costs some for each
 # network and some for each parameter; it then saves some for each parameter on an image of 224 px.
 START_A_NETWORK = 0.5
 START_A_PARAMETER = 1.5e-8
-SAVED_A_PARAMETER = {torch.float32: 2.5e-9, torch.bfloat16: 4e-10}
+SAVED_IN_A_VIT = {torch.float32: 2e-9, torch.bfloat16: 4e-10}
+SAVED_ELSEWHERE = 2e-10
 
 
 class Runner:
@@ -70,7 +72,9 @@ class Runner:
             parameters = sum(weight.numel() for weight in network.body.parameters())
             area = (network.spec.preprocessing.size / 224) ** 2
             start += START_A_NETWORK + START_A_PARAMETER * parameters
-            saved += images * area * SAVED_A_PARAMETER[self.hardware.dtype] * parameters
+            is_vit = isinstance(network.body, ViTBody)
+            rate = SAVED_IN_A_VIT[self.hardware.dtype] if is_vit else SAVED_ELSEWHERE
+            saved += images * area * rate * parameters
         return saved / torch.get_num_threads() >= start
 
 
