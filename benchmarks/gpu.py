@@ -60,7 +60,8 @@ def print_rows(benchmark: str, options: Options) -> None:
         photos = write_photos(options.folder / "known", 120, (256, 192))
         weights = write_weights(options.folder, "vit_small_patch16_224", num_classes=0)
         prior = f"vit_small_patch16_224@{weights}"
-        pvit.fit(photos, priors=prior, device=options.device).save(options.bundle)
+        bundle = pvit.fit(photos, priors=prior, find_copies=False, device=options.device)
+        bundle.save(options.bundle)
     for work, theirs, ours in import_module(f"benchmarks.{benchmark}").run(options):
         row = f"| `{benchmark}` | {work} | {theirs:.3g} | {ours:.3g} | {theirs / ours:.1f} |"
         print(row, flush=True)

@@ -143,6 +143,7 @@ assert not [name for name in sys.modules if name.startswith("openvino_telemetry"
 if not os.fork():
     signal.alarm(20)
     runner({STYLE: images})
+    on("openvino", prior=prior)({STYLE: images})
     sys.exit()
 assert os.wait()[1] == 0
 """

@@ -39,11 +39,10 @@ class CompiledStep:
     def __init__(self, name: str, exact: Step, eager: Step, dtype: torch.dtype) -> None:
         self.name, self.exact, self.eager, self.dtype = name, exact, eager, dtype
         self.chosen: Step | None = None
-        self._process = os.getpid()
         self._lock = threading.Lock()
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        if os.getpid() != self._process:
+        if os.getpid() != _first_process():
             return self.eager(*inputs)
         with self._lock:  # An OpenVINO request serves one call at a time, on all its threads.
             self.chosen = self.chosen or self._choose(inputs)
@@ -98,6 +97,12 @@ class _Model:
             source.set_partial_shape(place, PartialShape([-1, *each.shape[1:]]))
             source.set_element_type(place, Type(each.numpy().dtype))
         return frontend.convert(source)
+
+
+@cache
+def _first_process() -> int:
+    """The one that started OpenVINO's threads. Its forks inherit this answer."""
+    return os.getpid()
 
 
 def _never_free_models() -> None:
