@@ -105,6 +105,21 @@ def test_a_batch_without_a_kind_mostly_keeps_the_scores_of_detect(unknown):
     assert sum(torch.equal(scan(new_kept(), b).scores, b.scores) for b in batches) >= 7
 
 
+def test_calibration_from_another_source_keeps_the_rate_and_the_gain():
+    figures = []
+    for _ in range(25):
+        shift = torch.randn(64)
+        kept = Kept(draw(200), draw(199, shift=shift), draw(0), same_source=False)
+        batch = FeatureRows.concatenate([draw(150, shift=shift), draw(50, NEW, shift)])
+        p = scan(kept, batch).p_values
+        figures.append((flagged(p[:150]), flagged(p[150:]), flagged(detect(kept, batch)[150:])))
+    alarms, caught, alone = np.mean(figures, axis=0)
+    assert alarms == pytest.approx(0.05, abs=0.015)
+    assert 1 - caught < 0.5 * (1 - alone)
+    few = kept._replace(calibration=kept.calibration.take(np.arange(59)))
+    assert torch.equal(scan(few, batch).p_values, detect(few, batch))
+
+
 def test_one_known_class_is_no_new_kind():
     shares = [flagged(scan(new_kept(), draw(200, [0])).p_values) for _ in range(10)]
     assert np.mean(shares) < 0.09

@@ -129,7 +129,7 @@ def test_bad_examples_are_named(loaded, unknown, images, tmp_path):
     assert "training images: 1. Check those marks." in str(wrong.changes)
 
 
-def test_calibrate_restores_the_rate_after_a_new_camera(taught, known, images):
+def test_calibrate_restores_the_rate_after_a_new_camera(taught, known, images, tmp_path):
     darker = [np.asarray(Image.open(path)) // 3 + 80 for path in known]
     assert flagged(taught.detect(darker[1::2])) > 0.3
     new = taught.calibrate(darker[::2] + darker[:2:2])
@@ -137,6 +137,8 @@ def test_calibrate_restores_the_rate_after_a_new_camera(taught, known, images):
     assert flagged(new.scan(darker[1::2])) < 0.2
     assert "Copies that are left out: 1." in str(new.changes)
     assert new.classes == taught.classes
+    new.save(tmp_path / "new")
+    assert "on at least 98." in pvit.load(tmp_path / "new").scan(darker[1:6:2], 0.02).notes[0]
     with pytest.raises(PvitError, match="are training images"):
         taught.calibrate(images / "train" / "d0")
     with pytest.raises(PvitError, match="at least 19 different images"):

@@ -1,6 +1,8 @@
 """What `scan` and `teach` gain over `detect` with the same bundle, from stored rows.
 
 python -m benchmarks.detection.deployment development|final WORKSPACE... [--variant NAME]...
+
+With --shifted, development calibrates and tests on another source than it trains on.
 """
 
 from collections import defaultdict
@@ -45,6 +47,7 @@ VARIANTS: dict[str, ScanSettings | TeachSettings] = {
     "scan-no-neighbours": ScanSettings(weight=0, evidence=(-2, -1)),
     "scan-no-evidence": ScanSettings(evidence=(-2, -1)),
     "scan-unmatched": ScanSettings(match_classes=False),
+    "scan-unsplit": ScanSettings(split_calibration=False),
     "teach": TeachSettings(),
     "teach-unwhitened": TeachSettings(shrinkage=1000),
     "teach-steep": TeachSettings(hinge=1.5, weight=2.5),
@@ -67,11 +70,16 @@ def final(workspaces: Mapping[str, Path], seeds: int = 20) -> None:
 
 
 def development(
-    workspaces: Mapping[str, Path], seeds: int = 2, variants: Sequence[str] = ("scan", "teach")
+    workspaces: Mapping[str, Path],
+    seeds: int = 2,
+    variants: Sequence[str] = ("scan", "teach"),
+    shifted: bool = False,
 ) -> None:
     """With classes held out of the training split. All settings are chosen here."""
     chosen = {name: VARIANTS[name] for name in variants}
-    tasks = {name: list(from_training(path, CLASS_SPLITS)) for name, path in workspaces.items()}
+    tasks = {
+        name: list(from_training(path, CLASS_SPLITS, shifted)) for name, path in workspaces.items()
+    }
     for name, settings in chosen.items():
         report(f"{name}, on held-out classes", tasks, seeds, [settings])
 
@@ -162,7 +170,9 @@ def _scan(
     found = [p <= discovery_level(p, DISCOVERY_RATE) for p in both(redrawn.kept, scanner, rows)]
     is_known = torch.arange(len(rows)) >= len(kinds)
     yield Figure("scan, 25% unknown: false discoveries", *(_share(is_known[f]) for f in found))
-    yield Figure("  unknown images found at that rate", *(_share(f[~is_known]) for f in found))
+    yield Figure(
+        "scan, 25% unknown: found at that discovery rate", *(_share(f[~is_known]) for f in found)
+    )
     if not whole:
         return
     scanner = Scanner(task.kept, settings=settings)
@@ -174,8 +184,8 @@ def _scan(
     yield Figure(
         "scan, 25% unknown: false alarms", *(_share(p[len(kinds) :] <= RATE) for p in pair)
     )
-    shares = (unknown_share(p, len(task.kept.calibration)).estimate for p in pair)
-    yield Figure("scan, 25% unknown: estimated share", *shares)
+    estimate = unknown_share(pair[1], len(scanner.calibration.scores)).estimate
+    yield Figure("scan, 25% unknown: estimated share", np.nan, estimate)
     flagged = (pair[1] <= RATE).nonzero()[:, 0].numpy()
     groups = -1 - np.arange(len(rows))
     for number, kind in enumerate(find_kinds(scanner.judge(rows).rows[flagged], scanner.known)):
@@ -225,13 +235,16 @@ def _teach(task: Task, settings: TeachSettings, random: np.random.Generator) -> 
 
 
 def main(
-    mode: Literal["development", "final"], workspaces: list[Path], variant: list[str] | None = None
+    mode: Literal["development", "final"],
+    workspaces: list[Path],
+    variant: list[str] | None = None,
+    shifted: bool = False,
 ) -> None:
     named = {folder.name: folder for folder in workspaces}
     if mode == "final":
         final(named)
     else:
-        development(named, variants=variant or ("scan", "teach"))
+        development(named, variants=variant or ("scan", "teach"), shifted=shifted)
 
 
 if __name__ == "__main__":

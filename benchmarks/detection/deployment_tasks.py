@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from pvit.bundle.format import DETECTOR_FILE, BundleManifest
 from pvit.bundle.loading import read_rows
@@ -62,8 +63,11 @@ def from_bundle(workspace: Path) -> Task:
     return Task(kept, scored("test").take(unused), scored("ood-near"), kinds)
 
 
-def from_training(workspace: Path, splits: int) -> Iterator[Task]:
-    """Tasks on the frozen priors' features, with a third of the classes held out, or MAX_HELD."""
+def from_training(workspace: Path, splits: int, shifted: bool = False) -> Iterator[Task]:
+    """Tasks on the frozen priors' features, with a third of the classes held out, or MAX_HELD.
+
+    If `shifted`, calibration images and batches come from another source than the training images.
+    """
     catalog = Catalog(config := params.load(workspace))
     sources = ("train", "val", "calibration")
     rows = open_rows(catalog, sources, list(config.priors))
@@ -82,6 +86,10 @@ def from_training(workspace: Path, splits: int) -> Iterator[Task]:
         stay = np.setdiff1d(order, held)
         drawn = np.random.default_rng(split).random(len(labels)) < BATCH_SHARE
         place = np.where(drawn & (source == "train"), "test", source)
+        if shifted:
+            later = np.where(drawn, "calibration", "test")
+            place = np.where(source == "val", "val", "train")
+            place = np.where(_far_half(features[rows.guide], labels), later, place)
         place[np.isin(labels, held)] = "unknown"
         members = {name: np.flatnonzero(place == name) for name in (*sources, "test", "unknown")}
         parts = {name: Part(own, np.arange(len(own))) for name, own in members.items()}
@@ -92,7 +100,18 @@ def from_training(workspace: Path, splits: int) -> Iterator[Task]:
             spec = rows.networks[name].spec.model_copy(update={"classes": classes})
             networks[name] = NetworkRows(spec, head, outputs_by_split(own, head, truth, parts))
         own_rows = Rows(classes, {n: p.rows(truth) for n, p in parts.items()}, networks, rows.guide)
-        yield _assembled(own_rows, labels[members["unknown"]])
+        task = _assembled(own_rows, labels[members["unknown"]])
+        yield task._replace(kept=task.kept._replace(same_source=not shifted))
+
+
+def _far_half(features: Tensor, labels: np.ndarray) -> np.ndarray:
+    """Half of each class, cut across the direction in which that class varies most."""
+    far = np.zeros(len(labels), bool)
+    for label in np.unique(labels):
+        own = features[labels == label].float()
+        along = torch.linalg.svd(own - own.mean(dim=0), full_matrices=False).U[:, 0]
+        far[labels == label] = (along > along.median()).numpy()
+    return far
 
 
 def _assembled(rows: Rows, kinds: np.ndarray) -> Task:

@@ -1,6 +1,7 @@
 """Judge the rows of a batch: their p-values, the level to flag at, and the share of unknown."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,13 +10,15 @@ from torch import Tensor
 from pvit.bundle.drift import has_drifted
 from pvit.bundle.kernel import Space, Stacked
 from pvit.bundle.lessons import Lessons, answer
-from pvit.bundle.rows import FeatureRows, Kept, spaced
-from pvit.bundle.together import Points, ScanSettings, score_together
-from pvit.calibration import p_values
+from pvit.bundle.rows import MAX_KNOWN_ROWS, FeatureRows, Kept, spaced
+from pvit.bundle.together import Points, ScanSettings, copy_cosine, score_together
+from pvit.calibration import needed, p_values
 
 # The share of unknown images is read from the p-values above each of these.
 SHARE_LEVELS = (0.05, 0.25)
 DRIFT_ROWS = 2_000
+# The fewest calibration images that can replace the training rows: in all, and for each class.
+MIN_REFERENCE, MIN_REFERENCE_A_CLASS = 30, 3
 
 
 class Share(NamedTuple):
@@ -55,12 +58,36 @@ class Scanner:
     """All of `scan` that comes after the networks."""
 
     def __init__(
-        self, kept: Kept, lessons: Lessons | None = None, settings: ScanSettings | None = None
+        self,
+        kept: Kept,
+        lessons: Lessons | None = None,
+        settings: ScanSettings | None = None,
+        rate: float = 0.05,
     ) -> None:
-        self.lessons, self.settings, known = lessons, settings or ScanSettings(), kept.known
-        self.space = Space.of(known.features, known.labels, self.settings.shrinkage)
-        self.known = Points(self.space(known.features).half(), known.labels)
-        self.calibration = self.judge(kept.calibration)
+        self.lessons, known, calibration = lessons, kept.known, kept.calibration
+        self.settings = settings = settings or ScanSettings()
+        self.space = Space.of(known.features, known.labels, settings.shrinkage)
+        self.known = self.reference = Points(self.space(known.features).half(), known.labels)
+        self.copies = copy_cosine(self.known.rows)
+        self.wanted = 0
+        """How many calibration images it takes to judge a batch together, if there are fewer."""
+        # Beside training rows from another source, all of a batch would look new.
+        if settings.split_calibration and not kept.same_source:
+            classes = len(known.labels.unique())
+            least = 2 * max(MIN_REFERENCE, MIN_REFERENCE_A_CLASS * classes, needed(rate))
+            if len(calibration) < least:
+                self.wanted = least
+            else:
+                order = torch.randperm(len(calibration), generator=torch.Generator().manual_seed(0))
+                half, calibration = map(
+                    calibration.take, order.tensor_split([min(len(order) // 2, MAX_KNOWN_ROWS)])
+                )
+                self.reference = Points(self.space(half.features).half(), half.labels)
+                self.copies = max(self.copies, copy_cosine(self.reference.rows))
+                self.settings = replace(
+                    settings, hinge=settings.split_hinge, evidence=settings.split_evidence
+                )
+        self.calibration = self.judge(calibration)
 
     def judge(self, rows: FeatureRows) -> Judged:
         assert rows.scores is not None
@@ -72,15 +99,17 @@ class Scanner:
 
         So does a batch that has drifted, since all of it would look like a new kind.
         """
-        known, old = self.known, self.calibration
+        known, old = self.reference, self.calibration
         scores, rest = torch.cat([old.scores, batch.scores]), ~torch.cat([old.taught, batch.taught])
-        drift = has_drifted(known, old.sample(DRIFT_ROWS), batch.sample(DRIFT_ROWS))
-        if rest.any() and not drift:
+        drift = has_drifted(self.known, old.sample(DRIFT_ROWS), batch.sample(DRIFT_ROWS))
+        if rest.any() and not (drift or self.wanted):
             count = len(known.labels)
             picked = torch.cat([torch.arange(count), count + rest.nonzero()[:, 0]])
             rows = Stacked(torch.cat([known.rows, old.rows]), batch.rows, picked)
             labels = torch.cat([known.labels, old.labels, batch.labels])[picked]
-            scores[rest] = score_together(rows, labels, count, scores[rest], self.settings)
+            scores[rest] = score_together(
+                rows, labels, count, scores[rest], self.copies, self.settings
+            )
         calibration, scores = scores.tensor_split([len(self.calibration.scores)])
         return Scored(scores, p_values(calibration.sort().values, scores), drift)
 

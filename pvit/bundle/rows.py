@@ -81,17 +81,22 @@ class Kept(NamedTuple):
     """The images that set the threshold, with scores. Labels are the classifier's answers."""
     examples: FeatureRows
     """The images that were taught, named by a digest of their content."""
+    same_source: bool = True
+    """Whether the calibration images were cut from the training images."""
 
     def state(self) -> dict[str, Tensor]:
         parts = {"known": self.known, "calibration": self.calibration, "examples": self.examples}
-        return {key: own for name, rows in parts.items() for key, own in rows.state(name).items()}
+        state = {key: own for name, rows in parts.items() for key, own in rows.state(name).items()}
+        return state | ({} if self.same_source else {"other_source": torch.tensor(True)})
 
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor], networks: Sequence[str]) -> Self:
         def rows(name: str) -> FeatureRows:
             return FeatureRows.from_state(state, name, networks)
 
-        return cls(rows("known"), rows("calibration"), rows("examples"))
+        return cls(
+            rows("known"), rows("calibration"), rows("examples"), "other_source" not in state
+        )
 
 
 def row_limit(rows: int, width: int) -> int:

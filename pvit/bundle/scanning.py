@@ -84,10 +84,8 @@ def scan(
     batch_size: int | None,
 ) -> Scan:
     check_rates(false_alarm_rate, false_discovery_rate)
-    scanner, rate = (
-        Scanner(bundle.require_rows("scan"), bundle.lessons),
-        bundle.rate(false_alarm_rate),
-    )
+    rate = bundle.rate(false_alarm_rate)
+    scanner = Scanner(bundle.require_rows("scan"), bundle.lessons, rate=rate)
     results: list[Detection] = []
     parts = []
     for detections, rows in bundle.read(images, rate, batch_size):
@@ -116,6 +114,11 @@ def scan(
         ).linked(bundle)
     share = unknown_share(p, count)
     notes = [DRIFT] if drift else [MOSTLY_UNKNOWN] if share.low > 0.6 else []
+    if scanner.wanted:
+        notes.append(
+            f"Each image was judged by itself: {count:,} calibration images from another source "
+            f"than the training images are too few. Run `calibrate` on at least {scanner.wanted:,}."
+        )
     if false_discovery_rate and not flagged.any():
         notes += _too_few(len(p), count, false_discovery_rate)
     groups = [[results[places[row]] for row in kind] for kind in kinds]

@@ -123,7 +123,7 @@ def calibrate(bundle: "Bundle", images: Any) -> "Bundle":
     if kept:
         width = sum(own.shape[1] for own in rows.features.values())
         sample = rows.take(torch.arange(len(rows))[: row_limit(MAX_CALIBRATION_ROWS, width)])
-        kept = kept._replace(calibration=replace(sample, names=None))
+        kept = kept._replace(calibration=replace(sample, names=None), same_source=False)
     result = _updated(bundle, kept, rows, threshold=None)
     counts = _counts(_flagged(bundle, rows), _flagged(result, rows))
     result.changes = Changes({"Calibration images": counts}, notes)

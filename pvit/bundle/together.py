@@ -42,6 +42,11 @@ class ScanSettings:
     """A row whose neighbours' suspicion is above this lies in a crowd of low scores."""
     evidence: tuple[float, float] = (0.002, 0.012)
     """The shares of such rows from which the batch starts to count, and counts in full."""
+    split_calibration: bool = True
+    """Where the calibration images have another source, half of them replace the training rows."""
+    split_hinge: float = 0.4
+    split_evidence: tuple[float, float] = (0.01, 0.04)
+    """Those two are then stricter, since the detector scores whole known sorts low."""
 
 
 class Points(NamedTuple):
@@ -51,26 +56,32 @@ class Points(NamedTuple):
 
 
 def score_together(
-    rows: Stacked, labels: Tensor, known: int, scores: Tensor, settings: ScanSettings
+    rows: Stacked, labels: Tensor, known: int, scores: Tensor, copies: float, settings: ScanSettings
 ) -> Tensor:
-    """The mixture's new scores. The first `known` rows are training rows, and it is the rest.
+    """The mixture's new scores. The first `known` rows are known images, and it is the rest.
 
     Near-copies, such as the frames of a video, count as one row, as they do in calibration.
+    They have a cosine above `copies`.
     """
     firsts = torch.arange(len(scores))
     if settings.merge_copies:
-        firsts = _first_copies(rows, known, scores.argsort(), settings.candidates)
+        firsts = _first_copies(rows, known, scores.argsort(), copies, settings.candidates)
     different, place = firsts.unique(return_inverse=True)
     wanted = torch.cat([torch.arange(known), known + different])
     means = class_means(scores[:, None], place)[:, 0]
     return scores + _changes(rows.take(wanted), labels[wanted], known, means, settings)[place]
 
 
-def _first_copies(rows: Stacked, known: int, order: Tensor, candidates: int) -> Tensor:
+def copy_cosine(different: Tensor) -> float:
+    """The cosine above which two rows are near-copies, from rows (N, D) that are none."""
+    nearest = (different.float() @ different.float().T).fill_diagonal_(-1).amax(dim=1)
+    return max(float(nearest.quantile(COPY_QUANTILE)), MIN_COPY_COSINE)
+
+
+def _first_copies(
+    rows: Stacked, known: int, order: Tensor, least: float, candidates: int
+) -> Tensor:
     """For each mixture row, the lowest-scoring candidate that it is a copy of, or else itself."""
-    training = rows[torch.arange(known)]
-    nearest = (training @ training.T).fill_diagonal_(-1).amax(dim=1)
-    least = max(float(nearest.quantile(COPY_QUANTILE)), MIN_COPY_COSINE)
     sampled = order[spaced(len(order), candidates)]
     bank = rows[known + sampled]
     alike = ((rows[block] @ bank.T > least).max(dim=1) for block in blocks(known, len(rows)))

@@ -42,7 +42,8 @@ def keep_rows(
     features, outputs = read(threshold.split, sample)
     answers, own_scores = outputs.logits.argmax(dim=1), torch.from_numpy(scores[sample])
     calibration = FeatureRows(features, answers, scores=own_scores)
-    return Kept(known, calibration, known.take(np.empty(0, int)))
+    same_source = threshold.split == "calibration" and not rows.val_was_seen
+    return Kept(known, calibration, known.take(np.empty(0, int)), same_source)
 
 
 def _take(rows: Rows, network: str, split: str, wanted: np.ndarray) -> Outputs:
