@@ -28,7 +28,7 @@ from pvit.calibration import p_values
 
 BATCH = 1000
 DISCOVERY_RATE = 0.1
-EXAMPLES, NEW_CLASS_EXAMPLES = 5, 10
+EXAMPLES, NEW_CLASS_EXAMPLES, MARKED_KNOWN = 5, 10, 200
 CLASS_SPLITS = 3
 # A row's name, how it is judged against `detect`, and its target.
 TARGETS = {
@@ -232,6 +232,9 @@ def _teach(task: Task, settings: TeachSettings, random: np.random.Generator) -> 
     yield Figure("  given that class", np.nan, given(new, lessons, label))
     yield Figure("  other known images given it", np.nan, given(task.known, lessons, label))
     yield Figure("  other unknown images missed", *known(others, lessons))
+    marked = task.known.take(random.permutation(len(task.known))[:MARKED_KNOWN])
+    lessons = fit_lessons(kept._replace(examples=marked), settings)
+    yield Figure("teach, many known images: missed", *known(task.unknown, lessons))
 
 
 def main(

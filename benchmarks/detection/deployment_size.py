@@ -3,7 +3,6 @@
 python -m benchmarks.detection.deployment_size [IMAGES]
 """
 
-import resource
 import sys
 import time
 
@@ -51,6 +50,8 @@ def run(images: int = 100_000) -> None:
 
 def _peak() -> float:
     """In MB, on Linux."""
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 

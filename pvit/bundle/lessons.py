@@ -26,7 +26,7 @@ class TeachSettings:
     kept: float = 0.9
     """The share of a new class that should be known."""
     taken: float = 0.01
-    """The share of the other classes' images that a taught class may take."""
+    """The share of the other training images and examples that may count as a class's examples."""
 
 
 class Answers(NamedTuple):
@@ -125,7 +125,7 @@ def fit_lessons(kept: Kept, settings: TeachSettings | None = None) -> Lessons | 
         own, members = left_out[:, column], targets[:, column] > 0
         least = float(fitted[marks[:, column], column].min())
         is_new = not (known.labels == label).any()
-        cut = _cut(own[members], own[truth != label], least, is_new, settings)
+        cut = _cut(own[members], own[~members], least, is_new, settings)
         slopes.append(spread / max(abs(cut), 1e-6))
         cuts.append(cut)
         passed = own > cut

@@ -101,9 +101,8 @@ def calibrate(bundle: "Bundle", images: Any) -> "Bundle":
     described = [Known(item.digest, KNOWN, None) for item in items]
     groups, _ = group_images(described, (item.load() for item in items))
     counted = new_rows(groups, groups[:0], 0)
-    notes = [f"Copies that are left out: {len(items) - len(counted):,}."] * (
-        len(counted) < len(items)
-    )
+    copies = len(items) - len(counted)
+    notes = [f"Copies that are left out: {copies:,}."] if copies else []
     rows = _rows(bundle, [items[row] for row in counted])
     if kept:
         seen = _matches(kept, rows, kept.known)
