@@ -187,3 +187,15 @@ def test_a_taught_bundle_exports_to_onnx(taught, unknown, noise, tmp_path):
     assert [taught.classes[label] for label in labels] == [each.class_name for each in expected]
     assert scores.tolist() == pytest.approx(scores_of(expected), rel=1e-2, abs=1e-2)
     assert confidences.tolist() == close([each.confidence for each in expected])
+
+
+def test_a_bundle_of_one_class_scans_and_gains_a_class(tiny_prior, images, known, noise):
+    good = pvit.fit(images / "train/d0", priors=tiny_prior, image_size=32, device="cpu")
+    assert "/" not in "".join(good.known_rows.names)
+    assert flagged(good.scan(known[:25] + noise)[25:]) == 1
+    assert "Most of this batch" in good.scan(noise).notes[0]
+    results = good.teach(known={"noise": noise[:10]}).detect([known[0], noise[0]])
+    assert [(each.class_name, each.confidence) for each in results] == [
+        ("known", None),
+        ("noise", None),
+    ]

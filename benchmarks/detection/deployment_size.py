@@ -13,7 +13,7 @@ from pvit.bundle.kinds import find_kinds
 from pvit.bundle.rows import MAX_KNOWN_ROWS, FeatureRows, Kept
 
 WIDTHS = {"small": 384, "base": 768, "other": 768, "tuned": 384}
-CLASSES, KINDS, CALIBRATION_ROWS, BLOCK_ROWS = 20, 5, 1000, 1000
+CLASSES, KINDS, CALIBRATION_ROWS, BLOCK_ROWS = 20, 5, 1000, 100
 
 
 @torch.inference_mode()
@@ -30,15 +30,18 @@ def run(images: int = 100_000) -> None:
         return FeatureRows(features, kinds % CLASSES, scores=scores)
 
     kept, before = Kept(rows(MAX_KNOWN_ROWS), rows(CALIBRATION_ROWS), rows(0)), _peak()
-    scanner, parts, making = Scanner(kept), [], 0.0
-    start = time.process_time()
-    for _ in range(images // BLOCK_ROWS):
+    start, making = time.process_time(), 0.0
+    scanner = Scanner(kept)
+
+    def part() -> Judged:
+        nonlocal making
         making -= time.process_time()
         block = rows(BLOCK_ROWS, BLOCK_ROWS // 4)
         making += time.process_time()
-        parts.append(scanner.judge(block))
-    batch = Judged(*map(torch.cat, zip(*parts, strict=True)))
-    del parts
+        return scanner.judge(block)
+
+    batch = Judged.join(part() for _ in range(max(images // BLOCK_ROWS, 1)))
+    assert batch is not None
     flagged = scanner.score(batch).p_values <= 0.05
     kinds = find_kinds(batch.rows[flagged], scanner.known)
     print(

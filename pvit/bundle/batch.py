@@ -1,6 +1,7 @@
 """Judge the rows of a batch: their p-values, the level to flag at, and the share of unknown."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -40,6 +41,19 @@ class Judged(NamedTuple):
     scores: Tensor
     taught: Tensor
     """Whether known examples gave the class."""
+
+    @classmethod
+    def join(cls, parts: Iterable["Judged"]) -> "Judged | None":
+        """None for no parts. The rows grow in one buffer, since `cat` would hold them twice."""
+        buffer, columns = bytearray(), []
+        for part in parts:
+            buffer += part.rows.numpy().tobytes()
+            columns.append(part[1:])
+        if not columns:
+            return None
+        labels, scores, taught = map(torch.cat, zip(*columns, strict=True))
+        rows = torch.frombuffer(buffer, dtype=torch.float16).view(len(labels), -1)
+        return cls(rows, labels, scores, taught)
 
     def sample(self, limit: int) -> Points:
         """Of the rows that no taught class has taken."""

@@ -87,16 +87,16 @@ def scan(
     rate = bundle.rate(false_alarm_rate)
     scanner = Scanner(bundle.require_rows("scan"), bundle.lessons, rate=rate)
     results: list[Detection] = []
-    parts = []
-    for detections, rows in bundle.read(images, rate, batch_size):
-        results += detections
-        parts += [scanner.judge(rows)] if rows else []
+
+    def parts() -> Iterator[Judged]:
+        for detections, rows in bundle.read(images, rate, batch_size):
+            results.extend(detections)
+            yield from [scanner.judge(rows)] if rows else []
+
     count = len(scanner.calibration.scores)
-    if not parts:
+    if (batch := Judged.join(parts())) is None:
         note = "No image could be read." if results else "There are no images."
         return Scan(results, [], unknown_share(torch.empty(0), count), False, [note])
-    batch = Judged(*map(torch.cat, zip(*parts, strict=True)))
-    del parts
     scores, p, drift = scanner.score(batch)
     flagged = p <= (discovery_level(p, false_discovery_rate) if false_discovery_rate else rate)
     positions = flagged.nonzero()[:, 0]
