@@ -43,7 +43,16 @@ stages:
     cmd: pipeline precompute-priors
     deps:
       - artifacts/shards
-    params: [priors, image_size, train.prior, data.id, data.ood, data.new_to_priors]
+    params:
+      - priors
+      - effort
+      - image_size
+      - train.prior
+      - train.trunk
+      - bundle.detector
+      - data.id
+      - data.ood
+      - data.new_to_priors
     outs:
       - artifacts/priors: {persist: true}
 
@@ -53,7 +62,7 @@ stages:
     cmd: pipeline train
     deps:
       - artifacts/priors/for-training.json
-    params: [train, seed, image_size]
+    params: [train, effort, seed, image_size]
     outs:
       - artifacts/weights: {persist: true}
       - results/curves: {persist: true, cache: false}
@@ -73,6 +82,7 @@ stages:
       - score
       - seed
       - data.near
+      - data.calibration_share
       - data.find_copies
       - data.new_to_priors
       - bundle.detector

@@ -7,6 +7,11 @@ seed: 0
 # Input size of every network. Unset: each uses its own, and DINOv2 uses 224.
 image_size: 70
 
+# Trades time for detection. `low` tries no optional prior, and trains once. `medium` tries the
+# smaller ones, and rehearses the training. `high` tries them all, and may train longer. `auto` is
+# `high` on a CUDA GPU, and else `medium`.
+effort: "low"
+
 # The images: folders, archives, WebDataset shards or lists.
 data:
   # Paths of the known images. Without `test`, it is cut from `train`. Without `train`, the priors'
@@ -34,8 +39,9 @@ data:
   new_to_priors: false
   # Share of the training images that chooses the head's penalty and the detector.
   val_share: 0.1
-  # Share of the training images that sets the threshold, and serves nothing else. Unset: a tenth,
-  # or up to a quarter to reach 45 images. It always grows to what the rate needs.
+  # Share of the training images that sets the threshold. Unset: a tenth, or up to a quarter to
+  # reach 45 images. It always grows to what the rate needs. Setting it also keeps a small data set
+  # from being cross-fitted.
   calibration_share: null
   # Share of the training images that becomes `test` when no test images are given.
   test_share: 0.2
@@ -50,6 +56,9 @@ priors:
     # timm/NAME, torchvision/ARCHITECTURE[.WEIGHTS], transformers/REPO, or for a function that
     # returns your classifier factory/FILE.py:FUNCTION.
     model: "timm/vit_small_patch14_dinov2.lvd142m"
+    # The least `effort` at which it is tried on a sample. It is then used only if it helps. Unset:
+    # it is always used.
+    try_at: null
     # A local .safetensors, .pt or .pth state dict, in place of the published weights.
     weights: null
     # The head's class names in order, a text file with one a line, or `numbers` for 0, 1, 2...
@@ -70,28 +79,140 @@ priors:
     mean: null
     # Channel deviations on a scale of 0 to 1. Unset: the model's own.
     std: null
+  dinov2-b:
+    # timm/NAME, torchvision/ARCHITECTURE[.WEIGHTS], transformers/REPO, or for a function that
+    # returns your classifier factory/FILE.py:FUNCTION.
+    model: "timm/vit_base_patch14_dinov2.lvd142m"
+    # The least `effort` at which it is tried on a sample. It is then used only if it helps. Unset:
+    # it is always used.
+    try_at: "medium"
+    # A local .safetensors, .pt or .pth state dict, in place of the published weights.
+    weights: null
+    # The head's class names in order, a text file with one a line, or `numbers` for 0, 1, 2...
+    # Unset: the model's own, or for your own weights the sorted class folders.
+    classes: null
+    # Whether the model's head is used where it covers your classes. If not, one is fitted.
+    own_head: false
+    # Input size in pixels. Unset: `image_size`, or else the model's own.
+    size: null
+    # How an image becomes a square: `crop` its centre, `squash` it, `pad` it, or the model's `own`
+    # way. `auto` shows the whole frame, unless the model's own head is used.
+    frame: "auto"
+    # The resizing filter, such as `bilinear` or `bicubic`. Unset: the model's own.
+    interpolation: null
+    # Share of the shorter side that the centre crop keeps. Unset: the model's own.
+    crop: null
+    # Channel means on a scale of 0 to 1. Unset: the model's own.
+    mean: null
+    # Channel deviations on a scale of 0 to 1. Unset: the model's own.
+    std: null
+  vit-s-21k:
+    # timm/NAME, torchvision/ARCHITECTURE[.WEIGHTS], transformers/REPO, or for a function that
+    # returns your classifier factory/FILE.py:FUNCTION.
+    model: "timm/vit_small_patch16_224.augreg_in21k"
+    # The least `effort` at which it is tried on a sample. It is then used only if it helps. Unset:
+    # it is always used.
+    try_at: "medium"
+    # A local .safetensors, .pt or .pth state dict, in place of the published weights.
+    weights: null
+    # The head's class names in order, a text file with one a line, or `numbers` for 0, 1, 2...
+    # Unset: the model's own, or for your own weights the sorted class folders.
+    classes: null
+    # Whether the model's head is used where it covers your classes. If not, one is fitted.
+    own_head: false
+    # Input size in pixels. Unset: `image_size`, or else the model's own.
+    size: null
+    # How an image becomes a square: `crop` its centre, `squash` it, `pad` it, or the model's `own`
+    # way. `auto` shows the whole frame, unless the model's own head is used.
+    frame: "auto"
+    # The resizing filter, such as `bilinear` or `bicubic`. Unset: the model's own.
+    interpolation: null
+    # Share of the shorter side that the centre crop keeps. Unset: the model's own.
+    crop: null
+    # Channel means on a scale of 0 to 1. Unset: the model's own.
+    mean: null
+    # Channel deviations on a scale of 0 to 1. Unset: the model's own.
+    std: null
+  dinov2-l:
+    # timm/NAME, torchvision/ARCHITECTURE[.WEIGHTS], transformers/REPO, or for a function that
+    # returns your classifier factory/FILE.py:FUNCTION.
+    model: "timm/vit_large_patch14_dinov2.lvd142m"
+    # The least `effort` at which it is tried on a sample. It is then used only if it helps. Unset:
+    # it is always used.
+    try_at: "high"
+    # A local .safetensors, .pt or .pth state dict, in place of the published weights.
+    weights: null
+    # The head's class names in order, a text file with one a line, or `numbers` for 0, 1, 2...
+    # Unset: the model's own, or for your own weights the sorted class folders.
+    classes: null
+    # Whether the model's head is used where it covers your classes. If not, one is fitted.
+    own_head: false
+    # Input size in pixels. Unset: `image_size`, or else the model's own.
+    size: null
+    # How an image becomes a square: `crop` its centre, `squash` it, `pad` it, or the model's `own`
+    # way. `auto` shows the whole frame, unless the model's own head is used.
+    frame: "auto"
+    # The resizing filter, such as `bilinear` or `bicubic`. Unset: the model's own.
+    interpolation: null
+    # Share of the shorter side that the centre crop keeps. Unset: the model's own.
+    crop: null
+    # Channel means on a scale of 0 to 1. Unset: the model's own.
+    mean: null
+    # Channel deviations on a scale of 0 to 1. Unset: the model's own.
+    std: null
+  vit-b-21k:
+    # timm/NAME, torchvision/ARCHITECTURE[.WEIGHTS], transformers/REPO, or for a function that
+    # returns your classifier factory/FILE.py:FUNCTION.
+    model: "timm/vit_base_patch16_224.augreg_in21k"
+    # The least `effort` at which it is tried on a sample. It is then used only if it helps. Unset:
+    # it is always used.
+    try_at: "high"
+    # A local .safetensors, .pt or .pth state dict, in place of the published weights.
+    weights: null
+    # The head's class names in order, a text file with one a line, or `numbers` for 0, 1, 2...
+    # Unset: the model's own, or for your own weights the sorted class folders.
+    classes: null
+    # Whether the model's head is used where it covers your classes. If not, one is fitted.
+    own_head: false
+    # Input size in pixels. Unset: `image_size`, or else the model's own.
+    size: null
+    # How an image becomes a square: `crop` its centre, `squash` it, `pad` it, or the model's `own`
+    # way. `auto` shows the whole frame, unless the model's own head is used.
+    frame: "auto"
+    # The resizing filter, such as `bilinear` or `bicubic`. Unset: the model's own.
+    interpolation: null
+    # Share of the shorter side that the centre crop keeps. Unset: the model's own.
+    crop: null
+    # Channel means on a scale of 0 to 1. Unset: the model's own.
+    mean: null
+    # Channel deviations on a scale of 0 to 1. Unset: the model's own.
+    std: null
 
 # How PViT and ViPER are trained.
 train:
   # What to train: `pvit`, and `viper`, a plain ViT with the position-shuffle objective.
   networks: ["pvit"]
-  # The prior whose logits PViT reads. Unset: the first.
-  prior: null
-  # Where the weights start: `prior` (DINOv2-S if that is no plain timm ViT), `scratch`, or
-  # timm/NAME.
+  # The prior whose logits PViT reads. Unset: the first, or the best in the rehearsal if some have
+  # `try_at`.
+  prior: "dinov2-s"
+  # Where the weights start: a prior's name, `scratch`, timm/NAME, or `prior` for `train.prior` or
+  # else the first. DINOv2-S stands in for a prior that is no plain timm ViT.
   trunk: "prior"
-  # Passes over the training images; 0 trains nothing. Unset: chosen from their number.
+  # Passes over the training images; 0 trains nothing. Unset: the rehearsal chooses.
   epochs: null
-  # Images in a step, over all processes together.
-  batch_size: 16
-  # AdamW's peak rate. It rises linearly, then falls linearly to zero.
-  learning_rate: 3e-05
+  # Images in a step, over all processes together. Unset: 16, and up to 256 for many images.
+  batch_size: null
+  # AdamW's peak rate. It rises linearly, then falls linearly to zero. Unset: the rehearsal chooses.
+  learning_rate: null
   # Share of the steps over which the rate rises.
   warmup: 0.1
   # AdamW's decay of the weight matrices.
   weight_decay: 0.01
-  # Share of a pretrained trunk's blocks that stay fixed. The prior token enters after them.
-  frozen: 0.5
+  # Share of a pretrained trunk's blocks that stay fixed. The prior token enters after them. Unset:
+  # the rehearsal chooses.
+  frozen: null
+  # Share of the patches that the trained blocks do not see in a step.
+  patch_dropout: 0.5
   # Whether PViT gets the prior token. Without it, it is a plain ViT.
   prior_token: true
   # Scale of the prior token.

@@ -1,5 +1,9 @@
-"""python -m benchmarks [NAME]... [--device cuda] [--scale 50] [--repeats 3]"""
+"""python -m benchmarks [NAME]... [--device cuda] [--scale 50] [--repeats 3]
 
+python -m benchmarks detection DATA has options of its own.
+"""
+
+import logging
 import os
 import sys
 import tempfile
@@ -17,6 +21,7 @@ from pvit.hardware import Hardware
 
 UNITS = {
     "precompute": "s",
+    "backends": "s",
     "training": "s",
     "detectors": "s",
     "detect": "s",
@@ -32,6 +37,7 @@ UNITS = {
 def main(
     names: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(UNITS)}.")] = None,
     device: str = "auto",
+    precision: str = "auto",
     scale: Annotated[float, typer.Option(help="Multiplies the number of images or rows.")] = 1.0,
     repeats: Annotated[int, typer.Option(min=1)] = 3,
     bundle: Annotated[Path, typer.Option(help="One in its workspace.")] = Path("artifacts/bundle"),
@@ -39,14 +45,14 @@ def main(
     """Time pvit and the other side in turns, and print their medians and the ratio."""
     if unknown := set(names or ()) - set(UNITS):
         raise typer.BadParameter(f"There is no benchmark {unknown.pop()!r}.")
-    hardware = Hardware.choose(device)
+    hardware = Hardware.choose(device, precision)
     if hardware.device.type == "cuda":
         torch.cuda.set_device(hardware.device)  # Timing waits for the current device.
     print(f"On {hardware}, with {os.cpu_count()} cores; work in turns takes medians of {repeats}.")
     for name in names or UNITS:
         module = import_module(f"benchmarks.{name}")
         with tempfile.TemporaryDirectory() as folder:
-            options = Options(Path(folder), str(hardware.device), scale, repeats, bundle)
+            options = Options(Path(folder), str(hardware.device), scale, repeats, bundle, precision)
             rows = list(module.run(options))
         if not (columns := getattr(module, "COLUMNS", None)):
             columns = ("other", "ours", "other / ours")
@@ -58,6 +64,11 @@ def main(
 
 if __name__ == "__main__":
     try:
-        typer.run(main)
+        if sys.argv[1:2] == ["detection"]:
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("stages").setLevel(logging.INFO)
+            typer.run(import_module(f"benchmarks.{sys.argv.pop(1)}").main)
+        else:
+            typer.run(main)
     except PvitError as error:
         sys.exit(f"Error: {error}")

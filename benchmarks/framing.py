@@ -16,7 +16,6 @@ from PIL import Image
 from pipeline.tables import print_table
 from pvit.combination import Combination
 from pvit.detectors import create
-from pvit.fitting.auto import FROZEN_SUM
 from pvit.fitting.heads import Sample, fit_head
 from pvit.hardware import Hardware
 from pvit.images import decode
@@ -78,7 +77,7 @@ def held_out_auroc(features: np.ndarray, labels: np.ndarray, seed: int) -> float
         tensor = torch.from_numpy(values)
         return Outputs(head(tensor), tensor, labels=None if truth is None else torch.tensor(truth))
 
-    detectors = [create(name).fit(outputs(*train), head) for name in FROZEN_SUM]
+    detectors = [create(name).fit(outputs(*train), head) for name in ("fdbd", "rmds-shrunk", "knn")]
     terms = [
         Term(network="", detector=each.name).standardised(each.score(outputs(val.features)))
         for each in detectors

@@ -95,7 +95,7 @@ def score_generated_stores(scale: float) -> None:
         patch("stages.common.rows._split_rows", split_rows),
         patch("stages.common.scores.training_manifest", return_value=Mock(groups_digest="")),
     ):
-        catalog, prior = Catalog(config), config.guide
+        catalog, prior = Catalog(config), config.required_priors[0]
         network.save(catalog.network_folder(prior), catalog.inputs(prior))
         for name, rows in sizes.items():
             origin = {

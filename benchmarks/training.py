@@ -17,6 +17,8 @@ from stages import pack, params, priors
 from stages.common.catalog import Catalog
 from stages.common.ranks import Ranks
 from stages.train.loop import train
+from stages.train.schedule import LIGHT
+from stages.train.start import Start
 
 CLASSES = 4
 
@@ -84,6 +86,6 @@ def epochs(options: Options) -> tuple[str, Callable[[bool], None], Callable[[], 
 
     def ours() -> None:
         checkpoint = Path(tempfile.mkdtemp(dir=options.folder)) / "checkpoint"
-        train(Catalog(config), "pvit", Ranks(), checkpoint)
+        train(Start(Catalog(config), "pvit", options.hardware), LIGHT, Ranks(), checkpoint)
 
     return f"{rows} images in batches of {batch}", theirs, ours

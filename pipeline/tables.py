@@ -34,12 +34,15 @@ def print_scores(scores: Scores, guidance: str | None) -> None:
     """With `guidance`, the other guidances' rows are left out."""
     shown = [*scores.ood_sets, "mean"]
     lines = [
-        (*key, *(f"{row.auroc:5.1f} /{row.fpr95:5.1f}" for row in rows if row.ood_set in shown))
+        (
+            *key,
+            *(f"{100 - row.fpr95:5.1f}% /{row.auroc:5.1f}" for row in rows if row.ood_set in shown),
+        )
         for key, rows in groupby(scores.rows, lambda row: (row.network, row.detector))
         if not (guidance and key[1] in GUIDED and key[1] != f"pge-{guidance}")
     ]
     if lines:
-        print("AUROC / FPR95, in percent\n")
+        print("Catches N% of the unknown images at 5% false alarms (100 - FPR95) / AUROC\n")
         groups = (group for _, group in groupby(lines, lambda line: (line[0], line[1] == "auto")))
         print_table(["network", "detector", *shown], groups, left=2)
         print()
@@ -71,6 +74,8 @@ def print_comparison(comparison: Comparison, first: Path, second: Path) -> None:
 def print_bundle(manifest: BundleManifest, folder: Path) -> None:
     rate, threshold, choice = manifest.false_alarm_rate, manifest.threshold, manifest.choice
     print(f"{folder}: {choice.formula}")
+    if choice.expected:
+        print(choice.expected.sentence(rate))
     if threshold and threshold.reason:
         print(threshold.reason)
     print(f"Calibrated on {manifest.calibration_images:,} images for {100 * rate:g}% false alarms.")

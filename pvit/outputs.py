@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,3 +67,14 @@ class Outputs:
     def concatenate(cls, batches: Iterable[Self]) -> Self:
         parts = [batch.arrays() for batch in batches]
         return cls(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+
+def take_rows(batches: Iterable[Outputs], rows: np.ndarray) -> Outputs:
+    """The rows with these ascending numbers, on the CPU. It reads no further than the last."""
+    parts, start = [], 0
+    for batch in batches:
+        own = rows[(rows >= start) & (rows < start + len(batch))] - start
+        parts.append(batch.to("cpu")[torch.from_numpy(own)])
+        if (start := start + len(batch)) > rows.max(initial=0):
+            break
+    return Outputs.concatenate(parts)

@@ -1,7 +1,9 @@
 """The description of a chosen detector: which scores are summed, and why. It needs no torch."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from pvit.detector_names import OWN, DetectorName, parse_sum
 from pvit.manifest import Manifest, Record
@@ -58,6 +60,33 @@ class RareClasses(Record):
         )
 
 
+class Expected(Record):
+    """The share of a held-out class that was caught in the rehearsal, at each of RATES."""
+
+    RATES: ClassVar[tuple[float, ...]] = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+
+    classes: int
+    mean: list[float]
+    low: list[float]
+    high: list[float]
+    """The 10th and the 90th percentile over the classes."""
+
+    def at(self, rate: float) -> tuple[float, float, float]:
+        """The mean, the low and the high share at this false-alarm rate."""
+        mean, low, high = (
+            float(np.interp(rate, [0, *self.RATES, 1], [0, *shares, 1]))
+            for shares in (self.mean, self.low, self.high)
+        )
+        return mean, min(low, mean), max(high, mean)
+
+    def sentence(self, rate: float) -> str:
+        mean, low, high = self.at(rate)
+        return (
+            f"Expect it to catch about {mean:.0%} of the images of a new class like yours: "
+            f"{low:.0%} to {high:.0%}, depending on the class."
+        )
+
+
 class Choice(Manifest):
     """The detector that is deployed, and that the results call `auto`."""
 
@@ -66,6 +95,10 @@ class Choice(Manifest):
     """The network whose prediction is an image's class."""
     reason: str
     rare: RareClasses | None = None
+    pooled: bool = False
+    """Whether it is fitted on `train`, `val` and `calibration`, and calibrated by cross-fitting."""
+    expected: Expected | None = None
+    """None where no classes could be held out."""
 
     def without_paths(self) -> Self:
         """As a bundle stores it: FILE.py:CLASS becomes own:CLASS."""

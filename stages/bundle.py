@@ -41,7 +41,7 @@ def run(config: Config) -> BundleManifest | None:
         return None
     rate = config.bundle.false_alarm_rate
     check_rate(rate, catalog.split("calibration").rows)
-    for name in config.priors:
+    for name in catalog.priors:
         if catalog.manifest(name).own_head:
             check_own_classifier(catalog, name)
     choice = Choice.read(workspace.scores / CHOICE_FOLDER, REMEDY, choice_inputs(catalog))
@@ -57,7 +57,7 @@ def run(config: Config) -> BundleManifest | None:
     from pvit.fitting.keeping import relative_names
 
     fitter = open_fitter(catalog, ("train", *read))
-    paths = catalog.store(config.guide, "train").column("paths").tolist()
+    paths = catalog.store(catalog.guide, "train").column("paths").tolist()
     names = relative_names(paths, config.source_paths["train"])
     contents = assemble(fitter, choice, rate, config.seed, inputs, names)
     if digests:
@@ -112,4 +112,5 @@ def _copy_network(catalog: Catalog, name: str, target: Path) -> None:
     source, manifest = catalog.network_folder(name), catalog.manifest(name)
     target.mkdir(parents=True)
     shutil.copyfile(source / WEIGHTS_FILE, target / WEIGHTS_FILE)
-    manifest.model_copy(update={"settings": {}, "files": {}, "curves": {}}).write(target)
+    blank: dict[str, object] = {"settings": {}, "files": {}, "curves": {}, "rehearsal": None}
+    manifest.model_copy(update=blank).write(target)

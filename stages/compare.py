@@ -114,8 +114,8 @@ def _shared_detectors(a: _Side, b: _Side, notes: list[str]) -> list[tuple[str, s
     """A's network, B's network and the detector. Priors that only one side has pair in order."""
     ours, theirs = a.scores.detectors, b.scores.detectors
     spare = (
-        [n for n in a.config.priors if n not in theirs],
-        [n for n in b.config.priors if n not in ours],
+        [n for n in a.catalog.priors if n not in theirs],
+        [n for n in b.catalog.priors if n not in ours],
     )
     networks = [*((name, name) for name in ours if name in theirs), *zip(*spare, strict=False)]
     shared = [(x, y, name) for x, y in networks for name in ours[x] if name in theirs[y]]

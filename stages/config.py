@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from pvit.detector_names import DetectorName, parse_list, parse_sum
+from pvit.effort import DEFAULT_PRIORS, Effort
 from pvit.errors import PvitError
-from pvit.networks.source import DEFAULT_PRIOR
 from pvit.preprocessing import Interpolation
 from pvit.versioning import Added
 from stores.workspace import Workspace
@@ -102,8 +102,9 @@ class Data(Section):
     val_share: OpenShare = 0.1
     """Share of the training images that chooses the head's penalty and the detector."""
     calibration_share: OpenShare | None = None
-    """Share of the training images that sets the threshold, and serves nothing else. Unset: a
-    tenth, or up to a quarter to reach 45 images. It always grows to what the rate needs."""
+    """Share of the training images that sets the threshold. Unset: a
+    tenth, or up to a quarter to reach 45 images. It always grows to what the rate needs. Setting it
+    also keeps a small data set from being cross-fitted."""
     test_share: OpenShare = 0.1
     """Share of the training images that becomes `test` when no test images are given."""
     shard_size: Count = 256
@@ -116,6 +117,9 @@ class Prior(Section):
     model: str
     """timm/NAME, torchvision/ARCHITECTURE[.WEIGHTS], transformers/REPO, or for a function that
     returns your classifier factory/FILE.py:FUNCTION."""
+    try_at: Literal["medium", "high"] | None = None
+    """The least `effort` at which it is tried on a sample. It is then used only if it helps.
+    Unset: it is always used."""
     weights: str | None = None
     """A local .safetensors, .pt or .pth state dict, in place of the published weights."""
     classes: list[str] | str | None = None
@@ -161,22 +165,27 @@ class Train(Section):
     networks: list[TrainedName] = ["pvit"]
     """What to train: `pvit`, and `viper`, a plain ViT with the position-shuffle objective."""
     prior: Name | None = None
-    """The prior whose logits PViT reads. Unset: the first."""
+    """The prior whose logits PViT reads. Unset: the first, or the best in the rehearsal if some
+    have `try_at`."""
     trunk: str = "prior"
-    """Where the weights start: `prior` (DINOv2-S if that is no plain timm ViT), `scratch`, or
-    timm/NAME."""
+    """Where the weights start: a prior's name, `scratch`, timm/NAME, or `prior` for
+    `train.prior` or else the first. DINOv2-S stands in for a prior that is no plain timm ViT."""
     epochs: Annotated[int, Field(ge=0)] | None = None
-    """Passes over the training images; 0 trains nothing. Unset: chosen from their number."""
-    batch_size: Count = 16
-    """Images in a step, over all processes together."""
-    learning_rate: Annotated[float, Field(gt=0)] = 3e-5
-    """AdamW's peak rate. It rises linearly, then falls linearly to zero."""
+    """Passes over the training images; 0 trains nothing. Unset: the rehearsal chooses."""
+    batch_size: Count | None = None
+    """Images in a step, over all processes together. Unset: 16, and up to 256 for many images."""
+    learning_rate: Annotated[float, Field(gt=0)] | None = None
+    """AdamW's peak rate. It rises linearly, then falls linearly to zero. Unset: the rehearsal
+    chooses."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """Share of the steps over which the rate rises."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     """AdamW's decay of the weight matrices."""
-    frozen: Annotated[float, Field(ge=0, lt=1)] = 0.5
-    """Share of a pretrained trunk's blocks that stay fixed. The prior token enters after them."""
+    frozen: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Share of a pretrained trunk's blocks that stay fixed. The prior token enters after them.
+    Unset: the rehearsal chooses."""
+    patch_dropout: Annotated[float, Field(ge=0, lt=1), Added(was=0.0)] = 0.5
+    """Share of the patches that the trained blocks do not see in a step."""
     prior_token: bool = True
     """Whether PViT gets the prior token. Without it, it is a plain ViT."""
     alpha: Annotated[float, Field(ge=0)] = 0.1
@@ -246,10 +255,15 @@ class Config(Section):
     """Seeds the splits, the training and the intervals."""
     image_size: Count | None = None
     """Input size of every network. Unset: each uses its own, and DINOv2 uses 224."""
+    effort: Effort = "auto"
+    """Trades time for detection. `low` tries no optional prior, and trains once. `medium` tries
+    the smaller ones, and rehearses the training. `high` tries them all, and may train longer.
+    `auto` is `high` on a CUDA GPU, and else `medium`."""
     data: Data = Data()
     """The images: folders, archives, WebDataset shards or lists."""
     priors: Annotated[dict[Name, Prior], Field(min_length=1)] = {
-        "dinov2-s": Prior(model=DEFAULT_PRIOR)
+        name: Prior(**offer._asdict(), own_head=not offer.try_at)
+        for name, offer in DEFAULT_PRIORS.items()
     }
     """The frozen networks, by the name that they get in the results."""
     train: Train = Train()
@@ -269,6 +283,8 @@ class Config(Section):
     def _check_references(self) -> Self:
         if self.train.prior is not None and self.train.prior not in self.priors:
             raise ValueError(f"train.prior {self.train.prior!r} is not among {list(self.priors)}")
+        if all(prior.try_at for prior in self.priors.values()):
+            raise ValueError("at least one of the priors must have no try_at")
         if unknown := [name for name in self.data.near if name not in self.data.ood]:
             raise ValueError(f"data.near names {unknown}, which data.ood lacks")
         return self
@@ -340,9 +356,18 @@ class Config(Section):
         return "train" in self.data.id
 
     @property
-    def guide(self) -> str:
-        """The name of the prior whose logits PViT reads."""
-        return self.train.prior or next(iter(self.priors))
+    def required_priors(self) -> list[str]:
+        """Those with no `try_at`, and those that another setting names."""
+        text = self.bundle.detector
+        named = [] if text == "auto" else [name for name, _ in parse_sum(text, self.networks)]
+        named += [self.train.prior or "", self.train.trunk]
+        return [name for name, prior in self.priors.items() if not prior.try_at or name in named]
+
+    @property
+    def optional_priors(self) -> list[str]:
+        """Those that may be tried. Which of them are depends on the level of `effort`."""
+        tries = self.has_train and self.effort != "low"
+        return [name for name in self.priors if tries and name not in self.required_priors]
 
     @property
     def networks(self) -> list[str]:

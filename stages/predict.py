@@ -17,12 +17,12 @@ def run(config: Config) -> None:
 
 
 def predict(catalog: Catalog, ranks: Ranks) -> None:
-    config, workspace = catalog.config, catalog.workspace
+    workspace = catalog.workspace
     if wanted := ranks.on_first(lambda: stale_stores(catalog, catalog.trained)):
         from stages.common.inference import Inference
 
         networks = {name: catalog.network(name) for name in catalog.trained}
-        Inference(catalog, ranks, networks, config.guide).fill(wanted)
+        Inference(catalog, ranks, networks, catalog.guide).fill(wanted)
     elif catalog.trained:
         log.info("The trained networks' stores are current.")
     if ranks.rank == 0:

@@ -43,7 +43,7 @@ def contents(folder):
 
 
 def paths_of(config, split):
-    return Catalog(config).store(config.guide, split).column("paths").tolist()
+    return Catalog(config).store(Catalog(config).guide, split).column("paths").tolist()
 
 
 def scores_of(results):

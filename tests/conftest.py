@@ -17,6 +17,7 @@ from stores.sources import Location, open_source
 BIN = Path(sys.executable).parent
 TINY = [
     "image_size=32",
+    "effort=low",
     "data.shard_size=64",
     "data.near=[digits]",
     "train.epochs=1",

@@ -20,7 +20,7 @@ from pvit.calibration import p_values
 from pvit.combination import Combination
 from pvit.detectors import create
 from pvit.files import remove
-from pvit.fitting import auto
+from pvit.fitting.weights import FIXED_SUM
 from pvit.hardware import Hardware
 from pvit.terms import Term
 from stages import bundle
@@ -81,7 +81,7 @@ def test_the_mean_false_alarm_rate_over_20_splits_is_within_a_point(scored):
             head = pvit.Head(torch.tensor(ridge.coef_), torch.tensor(ridge.intercept_))
             rows = pvit.Outputs(head(stored), stored, labels=digits.target)
             live = pvit.Outputs(head(features["float32"]), features["float32"])
-            fitted = [create(name).fit(rows[train], head) for name in auto.FROZEN_SUM]
+            fitted = [create(name).fit(rows[train], head) for name in FIXED_SUM]
             terms = [
                 Term(network="tiny", detector=each.name).standardised(each.score(rows[val]))
                 for each in fitted

@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks import framing
 from pvit.hardware import Hardware
 from stages.common.catalog import Catalog
-from stages.train.start import starting_network
+from stages.train.start import Start
 
 
 def test_the_edges_of_a_wide_frame_change_the_score(bundled, loaded, tmp_path, cli):
@@ -36,7 +36,7 @@ def geometry(spec):
 
 
 def start_of(config):
-    return starting_network(Catalog(config), "pvit", Hardware.choose("cpu"), None)
+    return Start(Catalog(config), "pvit", Hardware.choose("cpu")).trunk
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ def test_each_set_up_of_the_paper_runs_at_small_size(recipe, sets, new_workspace
     config, comment = settle(tmp_path, recipe=recipe)
     assert (len(config.data.ood), config.train.trunk) == (sets, "scratch") and "AUROC" in comment
     assert len(config.data.fetch) == (5 if "cifar" in recipe else 0)
-    library, name = config.priors[config.guide].model.split("/")
+    library, name = config.priors[config.required_priors[0]].model.split("/")
     architecture, tag = name.split(".")
     if library == "timm":
         assert name in timm.list_pretrained()

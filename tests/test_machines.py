@@ -25,6 +25,7 @@ from pvit.outputs import Outputs
 from stages.common.catalog import Catalog
 from stages.train import objective
 from stages.train.batches import Batch
+from stages.train.tokens import FrozenTokens
 
 CHECKOUT = Path(__file__).parents[1]
 POSIX_MODULES = {"fcntl", "grp", "pty", "pwd", "resource", "termios", "tty"}
@@ -153,8 +154,10 @@ def test_no_step_waits_for_a_copy(scored, monkeypatch):
     network = Catalog(scored).network("pvit").to("meta")
     monkeypatch.setattr(network, "autocast", torch.enable_grad)  # `meta` has no autocast.
     images, logits = torch.zeros(8, 32, 32, 3, dtype=torch.uint8, device="meta"), torch.zeros(8, 6)
-    batch = Batch(images, torch.zeros(8, dtype=torch.long, device="meta"), logits.to("meta"))
-    loss, group = objective.Objective(network, scored.train), NetworkGroup({"pvit": network})
+    labels = torch.zeros(8, dtype=torch.long, device="meta")
+    batch = Batch(images, labels, logits.to("meta"), torch.arange(8))
+    loss = objective.Objective(network, scored.train, FrozenTokens(3))
+    group = NetworkGroup({"pvit": network})
     with NoWaiting():
         assert all(loss(piece).is_meta for piece in loss.pieces(batch, torch.Generator(), 2))
         outputs = batches.run_batch(group, {network.spec.preprocessing: images}, logits)

@@ -6,7 +6,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 import zarr
 from conftest import changed, run_stages
 from scipy.special import log_softmax, logsumexp, softmax
@@ -14,9 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from pvit.errors import PvitError
 from pvit.fitting import auto
-from pvit.fitting.heads import Sample
-from pvit.fitting.holdout import NetworkSample, rank_candidates
-from pvit.outputs import Head
+from pvit.fitting.weights import FIXED_SUM
 from stages import score
 from stages.common.catalog import Catalog
 from stages.common.rows import open_fitter
@@ -101,13 +98,7 @@ def test_a_name_is_never_a_formula_in_csv(tmp_path):
     assert rows[0]["n"] == "-1.5"
 
 
-@pytest.fixture
-def pvit_is_accurate(monkeypatch):
-    """Whether the tiny PViT trails its prior clearly depends on the random weights' draw."""
-    monkeypatch.setattr(auto, "_clear_lead", lambda *_: False)
-
-
-def test_auto_reads_only_train_and_val(workspace, pvit_is_accurate):
+def test_auto_reads_only_train_and_val(workspace):
     expected = auto.choose(open_fitter(Catalog(workspace)))
     artifacts = workspace.workspace.artifacts
     for store in list(artifacts.glob("*/*/*.zarr")):
@@ -119,21 +110,21 @@ def test_auto_reads_only_train_and_val(workspace, pvit_is_accurate):
         *artifacts.glob("shards/ood-*"),
     ]:
         shutil.rmtree(folder)
-    for file in list(artifacts.glob("shards/train/calibration-*")):
-        file.unlink()
     assert auto.choose(open_fitter(Catalog(workspace))) == expected
-    assert "held out" in expected.reason and expected.networks != ["tiny"]
+    assert "held-out" in expected.reason
 
 
 @pytest.mark.parametrize(("won", "lost", "kept"), [(4, 0, True), (5, 0, False), (9, 3, True)])
-def test_pvit_is_left_out_when_its_prior_is_clearly_more_accurate(
+def test_an_unrehearsed_pvit_is_left_out_when_its_prior_is_clearly_more_accurate(
     scored, monkeypatch, won, lost, kept
 ):
     rows = np.arange(48)
     right = {"tiny": rows >= lost, "pvit": rows < 48 - won}
     monkeypatch.setattr(auto, "_is_correct", lambda _, name: right[name])
-    name, reason = auto._choose_tuned(open_fitter(Catalog(scored)), {})
-    assert (name == "pvit", "clearly less accurate" in reason) == (kept, not kept)
+    fitter = open_fitter(Catalog(scored))
+    fitter.rows.networks["pvit"] = fitter.rows.networks["pvit"]._replace(rehearsed=None)
+    choice = auto.choose(fitter)
+    assert ("pvit" in choice.networks, "clearly less accurate" in choice.reason) == (kept, not kept)
 
 
 def test_auto_is_the_sum_that_it_states(scored):
@@ -147,33 +138,6 @@ def test_auto_is_the_sum_that_it_states(scored):
     assert next(row for row in scores.rows if row.ood_set == "mean").auroc > 85
 
 
-def test_holding_classes_out_finds_the_network_that_separates_them():
-    random, labels = np.random.default_rng(0), np.arange(360) % 6
-
-    def sample(spread):
-        rows = spread * np.eye(12)[labels] + random.normal(size=(360, 12))
-        whole = Sample(rows.astype(np.float32), labels)
-        return NetworkSample(whole.take(np.arange(240)), whole.take(np.arange(240, 360)))
-
-    ranking = rank_candidates({"blurred": sample(0), "sharp": sample(4)}, 6, seed=0)
-    assert max(ranking, key=ranking.get)[0] == ("sharp",)
-    assert abs(ranking[("blurred",), ("knn",)] - 50) < 10
-    assert max(ranking.values()) > 90
-
-
-def test_a_networks_own_head_is_judged_without_the_held_out_rows():
-    labels = np.arange(360) % 6
-    rows = 4 * np.eye(6)[labels] + np.random.default_rng(0).normal(size=(360, 6))
-    sample = Sample(rows.astype(np.float32), labels)
-    heads = {
-        "right": Head(torch.eye(6), torch.zeros(6)),
-        "flat": Head(torch.ones(6, 6), torch.zeros(6)),
-    }
-    ranking = rank_candidates({n: NetworkSample(sample, sample, h) for n, h in heads.items()}, 6, 0)
-    assert ranking[("flat",), ("maxlogit",)] < ranking[("right",), ("maxlogit",)] - 5
-    assert ranking[("right",), ("maxlogit",)] > 95
-
-
 def test_a_head_that_had_more_classes_is_not_specialised(scored):
     manifest = Catalog(scored).manifest("tiny")
 
@@ -184,21 +148,6 @@ def test_a_head_that_had_more_classes_is_not_specialised(scored):
     assert (specialised(6), specialised(1000), specialised(6, False)) == (True, False, False)
 
 
-@pytest.mark.parametrize(
-    ("rival", "trunk", "kept"), [(93, "test_vit", True), (97, "test_vit", False), (97, "own", True)]
-)
-def test_pvit_is_left_out_when_another_prior_outclasses_its_trunk(
-    scored, pvit_is_accurate, rival, trunk, kept
-):
-    catalog, ranking = Catalog(scored), {(("tiny",), ("knn",)): 90, (("other",), ("knn",)): rival}
-    manifest = catalog.manifest("pvit")
-    spec = manifest.spec.model_copy(update={"architecture": trunk})
-    catalog._manifests["pvit"] = manifest.model_copy(update={"spec": spec})
-    catalog.store_inputs = Catalog(scored).store_inputs
-    name, reason = auto._choose_tuned(open_fitter(catalog), ranking)
-    assert (name == "pvit", "far behind" in reason) == (kept, not kept)
-
-
 def test_two_classes_take_the_fixed_sum(new_workspace, images, tmp_path):
     for name in ("d0", "d1"):
         shutil.copytree(images / "train" / name, tmp_path / "two" / name)
@@ -207,7 +156,7 @@ def test_two_classes_take_the_fixed_sum(new_workspace, images, tmp_path):
         tmp_path / "w", *settings, train=str(tmp_path / "two"), test=None, ood=[]
     )
     scores = run_stages(config)
-    assert [term.detector for term in scores.choice.terms] == list(auto.FROZEN_SUM)
+    assert [term.detector for term in scores.choice.terms] == list(FIXED_SUM)
     assert "too few" in scores.choice.reason and not scores.rows
 
 

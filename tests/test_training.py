@@ -21,7 +21,9 @@ from stages.common.catalog import Catalog
 from stages.common.ranks import Ranks
 from stages.train import batches as batching
 from stages.train import loop, passes
+from stages.train.learner import rate_factor
 from stages.train.objective import Objective
+from stages.train.tokens import FrozenTokens
 
 QUICKLY = ["train.learning_rate=0.001", "train.batch_size=64"]
 
@@ -69,7 +71,8 @@ def test_each_epoch_has_a_new_order(batches):
 @pytest.mark.parametrize("count", [1, 3, 8])
 def test_the_loss_equals_its_formula(scored, batches, count):
     network, batch = Catalog(scored).network("pvit").train(), next(batches.first(8, 8))
-    objective = Objective(network, scored.train.model_copy(update={"prior_dropout": 0}))
+    settings = scored.train.model_copy(update={"prior_dropout": 0, "patch_dropout": 0})
+    objective = Objective(network, settings, FrozenTokens(3))
     pieces = objective.pieces(batch, torch.Generator().manual_seed(3), count)
     loss, accuracy = sum(map(objective, pieces))
     intact = network(batch.images, batch.prior_logits).logits
@@ -131,7 +134,8 @@ def test_a_full_gpu_trains_the_same_network_in_more_passes(
 
 
 def test_ranks_settle_their_passes_before_they_share_gradients(scored, batches, monkeypatch):
-    objective, real = Objective(Catalog(scored).network("pvit"), scored.train), Objective.forward
+    objective = Objective(Catalog(scored).network("pvit"), scored.train, FrozenTokens(3))
+    real = Objective.forward
 
     def forward(objective, piece):
         if len(piece.rows.labels) > 2:
@@ -169,7 +173,7 @@ def test_without_learning_that_network_stays_near_chance(workspace):
 
 
 def test_the_rate_rises_then_falls():
-    rates = [loop.rate_factor(step, 20, 0.25) for step in range(20)]
+    rates = [rate_factor(step, 20, 0.25) for step in range(20)]
     np.testing.assert_allclose(rates[:6], [0.2, 0.4, 0.6, 0.8, 1, 1])
     np.testing.assert_allclose([a - b for a, b in pairwise(rates[5:])], 1 / 15)
 

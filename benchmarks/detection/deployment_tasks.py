@@ -57,7 +57,7 @@ def from_bundle(workspace: Path) -> Task:
         return _scored(detector, manifest.choice.classifier, outputs)
 
     used = manifest.threshold.rows if manifest.threshold.split == "test" else []
-    paths = catalog.store(config.guide, "ood-near").column("paths")
+    paths = catalog.store(catalog.guide, "ood-near").column("paths")
     kinds = np.unique([PurePath(path).parent.name for path in paths], return_inverse=True)[1]
     unused = np.setdiff1d(rows.splits["test"].counted, used)
     return Task(kept, scored("test").take(unused), scored("ood-near"), kinds)

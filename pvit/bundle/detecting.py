@@ -111,10 +111,12 @@ class Bundle:
     def __repr__(self) -> str:
         manifest = self.manifest
         taught = f"; {manifest.taught}" if manifest.taught else ""
+        expected = manifest.choice.expected
+        catch = f" {expected.sentence(manifest.false_alarm_rate)}" if expected else ""
         return (
             f"Bundle({len(self.classes):,} classes; {manifest.choice.formula}; calibrated on "
             f"{manifest.calibration_images:,} images for {100 * manifest.false_alarm_rate:g}% "
-            f"false alarms; on held-out images: {manifest.test}{taught})"
+            f"false alarms; on held-out images: {manifest.test}{taught}.{catch})"
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -68,7 +68,7 @@ class Threshold(Record):
     rows: list[int]
     """In that split's stores, whose `paths` name them."""
     reason: str | None = None
-    """Why `calibration` could not."""
+    """Why `calibration` did not set it alone."""
 
 
 class Taught(Record):

@@ -106,6 +106,8 @@ def calibrate(bundle: "Bundle", images: Any) -> "Bundle":
     rows = _rows(bundle, [items[row] for row in counted])
     if kept:
         seen = _matches(kept, rows, kept.known)
+        if bundle.manifest.choice.pooled and kept.same_source:
+            seen |= _matches(kept, rows, kept.calibration)
         if seen.sum() > MAX_SEEN * len(rows):
             raise PvitError(
                 f"At least {int(seen.sum()):,} of these images are training images, which score "

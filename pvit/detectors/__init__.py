@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from pvit.detector_names import PYTORCH_OOD, DetectorName
-from pvit.detectors import gaussian, geometry, guided, logits, neighbours, shaping, vim
+from pvit.detectors import gaussian, geometry, guided, kernel, logits, neighbours, shaping, vim
 from pvit.detectors.base import Detector, Unsuitable
 from pvit.detectors.plugins import Plugin, as_plugin, class_in_file
 from pvit.detectors.pytorch_ood import adapter
@@ -46,6 +46,7 @@ DETECTORS: dict[str, type[Detector]] = {
         gaussian.ShrunkMahalanobis,
         gaussian.ShrunkRelativeMahalanobis,
         neighbours.MeanNeighbour,
+        kernel.KernelRidge,
     )
 }
 

@@ -182,6 +182,33 @@ class Bank(Statistic):
         self.rarest = round(share * len(self.features))  # The bank's rows of the rarest class.
 
 
+class Landmarks(Statistic):
+    """The first `share` rows of each class, at most ROWS in all: features (M, D), labels (M,)."""
+
+    ROWS = 4096
+    large = True
+
+    def __init__(self, first: Outputs, bank_size: int) -> None:
+        super().__init__(first, bank_size)
+        classes = first.logits.shape[1]
+        self.share = self.ROWS // classes
+        self._counts = first.features.new_zeros(classes + 1, dtype=torch.long)
+        self._kept: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, block: Outputs) -> None:
+        groups = _groups(block)
+        ordered, order = groups.sort(stable=True)
+        earlier = torch.empty_like(groups)
+        earlier[order] = torch.arange(len(groups)).to(groups) - torch.searchsorted(ordered, ordered)
+        rows = self._counts[groups] + earlier < self.share
+        self._kept.append((block.features[rows], groups[rows] - 1))
+        self._counts += groups.bincount(minlength=len(self._counts))
+
+    def finish(self) -> None:
+        self.features, self.labels = map(torch.cat, zip(*self._kept, strict=True))
+        self.unlabelled, self._kept = int(self._counts[0]), []
+
+
 class Activations(Statistic):
     """The training activations as one flat array: all of them, or 8 million in sampled rows."""
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from pvit.bundle.format import BundleManifest
@@ -10,6 +9,7 @@ from pvit.bundle.writing import Contents
 from pvit.fitting.confidence import fit_confidence
 from pvit.fitting.fitter import Fitter
 from pvit.fitting.keeping import keep_rows
+from pvit.fitting.pooling import fit_and_score
 from pvit.fitting.threshold import KNOWN_SPLITS, calibrate
 from pvit.terms import Choice
 
@@ -26,13 +26,7 @@ def assemble(
 
     `names` are those of the rows of `train`, as the bundle may reveal them.
     """
-    rows, detector = fitter.rows, fitter.combination(choice.terms, choice.rare)
-    scores = {
-        split: fitter.combined_scores(detector, split)
-        if len(rows.splits[split].labels)
-        else np.empty(0)
-        for split in KNOWN_SPLITS
-    }
+    rows, (detector, scores) = fitter.rows, fit_and_score(fitter, choice, KNOWN_SPLITS, seed)
     result = calibrate(rows, scores, false_alarm_rate, seed)
     result.check()
     # A prior is also needed where a prior token or a guided energy reads its logits.

@@ -1,33 +1,33 @@
 """Choose the detector that is deployed. Only the `train` and `val` splits are ever read here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
 from pvit.errors import PvitError
 from pvit.fitting.fitter import Fitter
-from pvit.fitting.holdout import MIN_CLASSES, NetworkSample, Ranking, rank_candidates
+from pvit.fitting.folds import Fold, make_folds
+from pvit.fitting.pooling import HEAD_FREE, may_pool
 from pvit.fitting.rare import rare_classes
-from pvit.terms import Choice, RareClasses, Term, named_terms
+from pvit.fitting.rehearsal import CANDIDATES, Rehearsed, play_frozen, score_folds
+from pvit.fitting.rows import Rows
+from pvit.fitting.weights import Scores, Weights, error, expect, fixed_weights, refine, summed
+from pvit.terms import Choice, Expected, RareClasses, Term, named_terms
 
-FROZEN_SUM = ("fdbd", "rmds-shrunk", "knn")
-TUNED_SUM = ("fdbd", "mahalanobis-shrunk", "knn-mean")
 ONE_CLASS_SUM = ("mahalanobis++", "knn-mean")
 NO_FIT = "maxlogit"
-# Weight of the frozen prior's scores, relative to the fine-tuned network's. They guard against
-# features that collapsed in fine-tuning.
-FROZEN_WEIGHT = 0.5
-# The points of held-out AUROC by which a candidate must lead the fixed sum. Less is often noise.
-MARGIN = 0.5
-HOLDOUT_ROWS = 6000
-HOLDOUT_CLASSES = 150
+# A prior beside the network that was fine-tuned from it adds little, but guards against features
+# that collapsed in fine-tuning.
+TRUNK_WEIGHT = 0.5
+# A fine-tuned network rules out pooling few images, so it must cut the error to this share.
+TUNED_LEAD = 0.9
 
 
 def choose(fitter: Fitter, detector: str = "auto", seed: int = 0, fingerprint: str = "") -> Choice:
     """`detector` is `auto`, or NETWORK/DETECTOR, or several of those joined by +."""
-    rows = fitter.rows
+    rows, expected, pooled = fitter.rows, None, False
     if detector != "auto":
         terms = named_terms(detector, list(rows.networks))
         reason = "It is set in bundle.detector."
@@ -36,16 +36,10 @@ def choose(fitter: Fitter, detector: str = "auto", seed: int = 0, fingerprint: s
         reason = "There are no training images, so it is a detector that needs no fit."
     elif len(rows.classes) == 1:
         terms = [Term(network=n, detector=each) for n in rows.priors for each in ONE_CLASS_SUM]
-        reason = "With one class, this fixed sum is always used."
+        reason, pooled = "With one class, this fixed sum is always used.", may_pool(rows)
     else:
-        ranking, why_not = _rank_frozen(fitter, seed)
-        terms, reason = _choose_frozen(rows.priors, ranking, why_not)
-        tuned, why = _choose_tuned(fitter, ranking)
-        if tuned:
-            weight = FROZEN_WEIGHT * len(TUNED_SUM) / len(terms)
-            frozen = [term.model_copy(update={"weight": weight}) for term in terms]
-            terms = [*(Term(network=tuned, detector=name) for name in TUNED_SUM), *frozen]
-        reason = f"{why} {reason}".strip()
+        weights, pooled, expected, reason = _weigh(fitter, seed)
+        terms = _suitable(fitter, weights)
     terms = _fit_and_standardise(fitter, terms)
     return Choice(
         fingerprint=fingerprint,
@@ -54,7 +48,79 @@ def choose(fitter: Fitter, detector: str = "auto", seed: int = 0, fingerprint: s
         reason=reason,
         # A detector that the user names stays as published.
         rare=_rare(fitter, terms) if detector == "auto" and rows.has_train else None,
+        pooled=pooled,
+        expected=expected,
     )
+
+
+def starting_weights(priors: Sequence[str], tuned: Mapping[str, str | None]) -> Weights:
+    """`tuned` has each fine-tuned network's trunk."""
+    scales = {name: TRUNK_WEIGHT if name in tuned.values() else 1.0 for name in priors}
+    return fixed_weights(dict.fromkeys(tuned, 1.0) | scales)
+
+
+def _weigh(fitter: Fitter, seed: int) -> tuple[Weights, bool, Expected | None, str]:
+    """The weights, whether the images are pooled, what to expect, and the reason."""
+    rows = fitter.rows
+    folds, why_not = _folds(rows, seed)
+    scores: dict[str, Rehearsed] = {}
+    for name, network in rows.networks.items() if folds else ():
+        if name in rows.priors:
+            scores[name] = score_folds(play_frozen(network, folds, rows.classes))
+        elif network.rehearsed:
+            scores[name] = network.rehearsed
+    tuned, notes = {}, []
+    for name in (name for name in rows.networks if name not in rows.priors):
+        if name not in scores and (objection := _objection(fitter, name)):
+            notes.append(f"{name} is left out: {objection}.")
+            continue
+        tuned[name] = rows.networks[name].trunk
+        if scores and name not in scores:
+            notes.append(f"{name} was not rehearsed, and has the fixed sum.")
+    weights, pooled = _refined(scores, starting_weights(rows.priors, tuned)), False
+    if may_pool(rows) and tuned.keys() <= scores.keys():
+        frozen = {
+            n: {d: scores[n][d] for d in HEAD_FREE if d in scores[n]}
+            for n in rows.priors
+            if n in scores
+        }
+        start = {k: w for k, w in starting_weights(rows.priors, {}).items() if k[1] in HEAD_FREE}
+        plain = _refined(frozen, start)
+        if not tuned or error(scores, weights) > TUNED_LEAD * error(scores, plain):
+            weights, pooled = plain, True
+    if not scores:
+        return weights, pooled, None, " ".join([f"{why_not}, so it is the fixed sum.", *notes])
+    labels = [rows.splits["train"].labels[fold.unknown] for fold in folds]
+    expected = expect(summed(scores, weights), labels)
+    used = {network for network, _ in weights}
+    notes += [
+        f"{name} added too little there, and is left out." for name in scores if name not in used
+    ]
+    reason = f"The weights come from a rehearsal with {expected.classes} held-out classes."
+    return weights, pooled, expected, " ".join([reason, *notes])
+
+
+def _refined(scores: Scores, weights: Weights) -> Weights:
+    """A network that was not rehearsed keeps its weights."""
+    judged = {key: weight for key, weight in weights.items() if key[0] in scores}
+    return {key: weights[key] for key in weights if key not in judged} | refine(scores, judged)
+
+
+def _folds(rows: Rows, seed: int) -> tuple[list[Fold], str]:
+    """The folds, and the reason to give if there are none."""
+    if seen := [name for name in rows.priors if rows.networks[name].specialised]:
+        return [], f"{seen[0]} was trained on these classes, and none is new to it"
+    folds = make_folds(rows.splits["train"].labels, rows.splits["val"].labels, seed)
+    return folds, f"{len(rows.classes)} classes, with these images, are too few to hold some out"
+
+
+def _suitable(fitter: Fitter, weights: Weights) -> list[Term]:
+    """The terms whose detectors can be fitted on all the rows, with each network's together."""
+    terms = []
+    for network in dict.fromkeys(network for network, _ in weights):
+        fitted, _ = fitter.fit(network, [d for d in CANDIDATES if (network, d) in weights])
+        terms += [Term(network=network, detector=d, weight=weights[network, d]) for d in fitted]
+    return terms
 
 
 def _rare(fitter: Fitter, terms: list[Term]) -> RareClasses | None:
@@ -65,60 +131,10 @@ def _rare(fitter: Fitter, terms: list[Term]) -> RareClasses | None:
     known = fitter.combined_scores(fitter.combination(terms), "val")
     return RareClasses(
         images={rows.classes[position]: counts[position] for position in positions},
-        network=next(term.network for term in terms if term.network in rows.priors),
+        network=min((term.network for term in terms), key=lambda name: name not in rows.priors),
         level=np.quantile(known, 0.05),
         spread=known.std(),
     )
-
-
-def _rank_frozen(fitter: Fitter, seed: int) -> tuple[Ranking, str]:
-    """The candidates' AUROC on held-out classes, and the reason to give if that is empty."""
-    rows, classes = fitter.rows, len(fitter.rows.classes)
-    too_few = f"{classes} classes are too few to compare detectors on"
-    if seen := [name for name in rows.priors if rows.networks[name].specialised]:
-        return {}, f"{seen[0]} was trained on these classes, so none is new to it"
-    if classes < MIN_CLASSES:
-        return {}, too_few
-    # Use a seeded sample of the classes, to bound the time and the memory.
-    drawn = np.sort(np.random.default_rng(seed).permutation(classes)[:HOLDOUT_CLASSES])
-    label = np.full(classes, -1)
-    label[drawn] = np.arange(len(drawn))
-    samples = {}
-    for name in rows.priors:
-        train, val = (
-            fitter.sample(name, split, label[rows.splits[split].labels], len(drawn), HOLDOUT_ROWS)
-            for split in ("train", "val")
-        )
-        network = rows.networks[name]
-        own = [network.spec.classes.index(rows.classes[position]) for position in drawn]
-        head = network.head.take(own) if network.own_head else None
-        samples[name] = NetworkSample(train, val, head)
-    return rank_candidates(samples, len(drawn), seed), too_few
-
-
-def _choose_frozen(priors: Sequence[str], ranking: Ranking, why_not: str) -> tuple[list[Term], str]:
-    best = fixed = (tuple(priors), tuple(FROZEN_SUM))
-    reason = f"{why_not}. The frozen features use the fixed sum."
-    if ranking:
-        reason = (
-            f"{len(ranking)} sums on the frozen features were tested on classes held out of the "
-            f"fit. The fixed sum had AUROC {ranking[fixed]:.1f}. "
-        )
-        if max(ranking.values()) < ranking[fixed] + MARGIN:
-            reason += "It is kept, since no other was clearly better."
-        else:
-            best = max(ranking, key=ranking.__getitem__)
-            reason += f"This one had {ranking[best]:.1f}."
-    return [Term(network=name, detector=each) for name in best[0] for each in best[1]], reason
-
-
-def _is_far_behind(prior: str, ranking: Ranking) -> bool:
-    """Whether the best candidate has under half the held-out error of the best on this prior.
-
-    That is more than fine-tuning can be expected to make up.
-    """
-    own = [figure for (networks, _), figure in ranking.items() if networks == (prior,)]
-    return bool(own) and 100 - max(own) > 2 * (100 - max(ranking.values())) + MARGIN
 
 
 def _is_correct(fitter: Fitter, name: str) -> np.ndarray:
@@ -133,20 +149,15 @@ def _clear_lead(first: np.ndarray, second: np.ndarray) -> bool:
     return won - lost > 2 * math.sqrt(won + lost)
 
 
-def _choose_tuned(fitter: Fitter, ranking: Ranking) -> tuple[str | None, str]:
-    """The trained network to use, if any, and why. It saw every class, so none can be held out."""
-    networks, guide = fitter.rows.networks, fitter.rows.guide
-    name = next((name for name, each in networks.items() if each.training != "frozen"), None)
-    if name is None:
-        return None, ""
-    if networks[name].training == "scratch":
-        return None, f"{name} is left out: training from scratch gives weaker features."
-    same_trunk = networks[name].spec.architecture == networks[guide].spec.architecture
-    if same_trunk and _is_far_behind(guide, ranking):
-        return None, f"{name} is left out: its prior is far behind another on held-out classes."
-    if _clear_lead(_is_correct(fitter, guide), _is_correct(fitter, name)):
-        return None, f"{name} is left out: on `val` it is clearly less accurate than its prior."
-    return name, f"{name} is at least about as accurate as its prior, so its scores count double."
+def _objection(fitter: Fitter, name: str) -> str | None:
+    """Why a trained network that was not rehearsed should be left out, if it should."""
+    network = fitter.rows.networks[name]
+    if network.training == "scratch":
+        return "training from scratch gives weaker features"
+    prior = network.trunk or fitter.rows.guide
+    if _clear_lead(_is_correct(fitter, prior), _is_correct(fitter, name)):
+        return f"on `val` it is clearly less accurate than {prior}"
+    return None
 
 
 def _classifier(fitter: Fitter, terms: Sequence[Term]) -> str:

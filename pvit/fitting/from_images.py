@@ -1,42 +1,37 @@
 """`pvit.fit`: from images to a calibrated detector, with no workspace."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from pvit.bundle.detecting import Bundle, hardware_for
 from pvit.calibration import needed
+from pvit.effort import Effort, level_of
 from pvit.errors import PvitError
 from pvit.fitting.assembly import assemble
 from pvit.fitting.auto import choose
 from pvit.fitting.cut import Known, group_images, new_rows, shuffle_key
 from pvit.fitting.examples import Example, Examples, class_list, named, read_examples
+from pvit.fitting.far import far_features
+from pvit.fitting.features import features_of, load_priors, with_optional_priors
 from pvit.fitting.fitter import Fitter
 from pvit.fitting.in_memory import Part, cut_parts, head_for, outputs_by_split
 from pvit.fitting.keeping import relative_names
-from pvit.fitting.own_head import keep_classes, label_outputs
+from pvit.fitting.own_head import label_outputs
 from pvit.fitting.rows import NetworkRows, Rows, SplitRows
 from pvit.fitting.splits import USUAL_SHARE, Splitter
 from pvit.hardware import Hardware
-from pvit.images import UnreadableImage, decode
-from pvit.inputs import batches, is_folder
+from pvit.images import decode
+from pvit.inputs import is_folder
 from pvit.names import KNOWN, check_spellings
-from pvit.networks.batches import Pixels, run_batch, stack
 from pvit.networks.factories import MODEL
 from pvit.networks.from_model import network_from
-from pvit.networks.group import NetworkGroup
 from pvit.networks.network import Network
-from pvit.networks.priors import load_prior
 from pvit.networks.probe import Transform
-from pvit.networks.source import DEFAULT_PRIOR, parse_prior
-from pvit.prefetch import prefetch
-from pvit.preprocessing import WHOLE_FRAME, prepare
-from pvit.progress import progress
+from pvit.networks.source import DEFAULT_PRIOR
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +55,8 @@ def fit(
     seed: int = 0,
     device: str = "auto",
     precision: str = "auto",
+    backend: str = "auto",
+    effort: Effort = "auto",
 ) -> Bundle:
     """Make a detector from known images. It needs no unknown ones, and writes no file.
 
@@ -73,7 +70,8 @@ def fit(
         calibration: Known images that set the threshold, in any form of `images`, or as a pair
             `(images, labels)`. A model needs ones that it was not trained on.
         groups: For each image, its patient, video or lot. A group stays in one split.
-        priors: One or several of [NAME=]LIBRARY/MODEL[@WEIGHTS]. Default: DINOv2-S.
+        priors: One or several of [NAME=]LIBRARY/MODEL[@WEIGHTS]. Default: DINOv2-S, and those
+            larger or other priors that help on a sample.
         image_size: The priors' input size in pixels.
         detector: `auto`, a detector such as `knn(k=5)`, or NETWORK/DETECTOR joined by +.
         false_alarm_rate: The share of known images that may be called unknown.
@@ -81,6 +79,8 @@ def fit(
         class_depth: How many levels of folders name a class.
         new_to_model: Set this if the model was not trained on `images`. It then needs no
             `calibration`.
+        effort: Which priors are tried beside DINOv2-S: none at `low`, the smaller ones at
+            `medium`, all at `high`. `auto` is `high` on a CUDA GPU, and else `medium`.
     """
     needed(false_alarm_rate)
     _check_arguments(
@@ -97,21 +97,26 @@ def fit(
         if training[0].label is None:
             unseen = [item._replace(label=None) for item in unseen]
         names = _class_names(training, unseen)
-        networks = _load_priors(priors or DEFAULT_PRIOR, image_size, names)
+        networks = load_priors(priors or DEFAULT_PRIOR, image_size, names)
     elif (transform := transform or source.transform) is None:
         raise PvitError("Give `transform=`: your function from a PIL image to the model's input.")
     else:
         networks = {MODEL: network_from(model, transform, decode(training[0].load()), classes)}
         names = networks[MODEL].spec.classes
-    hardware = hardware_for(networks, device, precision)
+    hardware = hardware_for(networks, device, precision, backend)
+    level = level_of(effort, hardware.device.type)
 
     training.sort(key=lambda item: shuffle_key(seed, item.digest))
     items, parts = training + unseen, _split(training, unseen, find_copies, false_alarm_rate, seed)
-    features = _features(networks, hardware, items)
-    if model is None:
-        position = {name: number for number, name in enumerate(names)}
-        truth = np.array([position.get(_class_of(item), -1) for item in items])
+    position = {name: number for number, name in enumerate(names)}
+    truth = np.array([position.get(_class_of(item), -1) for item in items])
+    if model is None and not priors and detector == "auto":
+        networks, features = with_optional_priors(
+            networks, level, image_size, hardware, items, truth, parts, seed
+        )
     else:
+        features = features_of(networks, hardware, items)
+    if model is not None:
         given, orders = [item.label for item in items], [source.class_names, held_out.class_names]
         truth = label_outputs(networks[MODEL], features[MODEL], given, len(training), orders)
     splits = {name: part.rows(truth) for name, part in parts.items()}
@@ -123,10 +128,11 @@ def fit(
     rows = Rows(
         names,
         splits,
-        {n: _rows_of(each, features[n], truth, names, parts) for n, each in networks.items()},
+        {n: _rows_of(e, features[n], truth, names, parts, hardware) for n, e in networks.items()},
         guide=next(iter(networks)),
         image_name=lambda split, row: items[parts[split].members[row]].name,
         val_was_seen=model is not None and not new_to_model,
+        calibration_is_cut=not unseen,
     )
     if detector != "auto" and detector.partition("/")[0] not in networks:
         detector = f"{rows.guide}/{detector}"
@@ -135,6 +141,8 @@ def fit(
     paths = [items[row].name for row in parts["train"].members]
     shown = relative_names(paths, [str(images)] if is_folder(images) else [])
     contents = assemble(fitter, choice, false_alarm_rate, seed, names=shown)
+    if choice.expected:
+        log.info(choice.expected.sentence(false_alarm_rate))
     if choice.rare:
         log.warning(choice.rare)
     return Bundle(contents, {n: networks[n] for n in contents.manifest.networks}, hardware)
@@ -173,27 +181,6 @@ def _class_of(item: Example) -> str:
     return KNOWN if item.label is None else str(item.label)
 
 
-def _load_priors(
-    specs: str | Sequence[str], size: int | None, classes: list[str]
-) -> dict[str, Network]:
-    """Each with its own head if that covers the classes, and else with none."""
-    networks: dict[str, Network] = {}
-    for name, source, weights in map(parse_prior, [specs] if isinstance(specs, str) else specs):
-        if name in networks:
-            raise PvitError(f"Two priors are named {name!r}. Tell them apart with NAME=...")
-        network = networks[name] = load_prior(source, Path(weights) if weights else None, size)
-        own = network.spec.classes
-        covers = set(classes) <= set(own) or (len(own) == len(classes) > 1 and not any(own))
-        if covers and (weights or network.spec.library == "factory"):
-            raise PvitError(f"{name} is a classifier for these classes. Give it as `model=`.")
-        if covers:
-            keep_classes(network, own, classes)
-        else:
-            network.set_head(network.head.take([]), [])
-            network.set_frame(WHOLE_FRAME)
-    return networks
-
-
 def _split(
     training: list[Example], unseen: list[Example], find_copies: bool, rate: float, seed: int
 ) -> dict[str, Part]:
@@ -212,45 +199,13 @@ def _split(
     return parts | ({"calibration": Part(np.arange(count, len(items)), counted)} if unseen else {})
 
 
-def _features(
-    networks: Mapping[str, Network], hardware: Hardware, items: list[Example]
-) -> dict[str, Tensor]:
-    group = NetworkGroup({name: each.for_inference(hardware) for name, each in networks.items()})
-    size = hardware.batch_size(max(each.size for each in group.preprocessings))
-
-    def load(batch: list[tuple[Example, Any]]) -> Pixels:
-        prepared = []
-        for item, image in batch:
-            try:
-                prepared.append(prepare(image, group.preprocessings))
-            except UnreadableImage as error:
-                raise PvitError(f"Cannot use {item.name}: {error}.") from None
-        return stack(prepared, pin=hardware.device.type == "cuda")
-
-    waiting = iter(items)
-    images = batches((item.load() for item in items), size)
-    tasks = ([(next(waiting), image) for image in batch] for batch in images)
-    features = {name: torch.empty(len(items), each.spec.width) for name, each in networks.items()}
-    start = 0
-    with progress(", ".join(networks), total=len(items)) as bar:
-        for pixels in prefetch(load, tasks):
-            for name, outputs in run_batch(group, pixels).items():
-                features[name][start : start + len(outputs)] = outputs.features
-            start += len(outputs)
-            bar.update(len(outputs))
-    for name, own in features.items():
-        if not (finite := own.isfinite().all(dim=1)).all():
-            image = items[int(finite.int().argmin())].name
-            raise PvitError(f"The network {name} gave NaN or infinity for {image}.")
-    return features
-
-
 def _rows_of(
     network: Network,
     features: Tensor,
     labels: np.ndarray,
     classes: list[str],
     parts: dict[str, Part],
+    hardware: Hardware,
 ) -> NetworkRows:
     """Fits a head for a network that has none."""
     if not (own_head := bool(network.spec.classes)):
@@ -259,4 +214,5 @@ def _rows_of(
     outputs = outputs_by_split(features, network.head, positions, parts)
     # The user's model, which alone has its exact pixels, has learnt these classes.
     specialised = network.spec.preprocessing.exact
-    return NetworkRows(network.spec, network.head, outputs, "frozen", own_head, specialised)
+    far = None if specialised else far_features(network, hardware)
+    return NetworkRows(network.spec, network.head, outputs, "frozen", own_head, specialised, far)

@@ -23,9 +23,11 @@ class Part(NamedTuple):
     """Positions among all the images, in the split's order."""
     counted: np.ndarray
     """Positions among `members`: one of each group."""
+    copies: Sequence[Sequence[int]] = ()
+    """Positions among `members`, for each group of several."""
 
     def rows(self, labels: np.ndarray) -> SplitRows:
-        return SplitRows(labels[self.members], self.counted)
+        return SplitRows(labels[self.members], self.counted, self.copies)
 
 
 def cut_parts(
@@ -37,8 +39,11 @@ def cut_parts(
     parts = {}
     for name in ("train", "val", "calibration", "test"):
         members = np.flatnonzero((splits == name) & ~result.repeats)
-        firsts = np.unique(result.groups[members], return_index=True)[1]
-        parts[name] = Part(members, np.sort(firsts))
+        rows: dict[int, list[int]] = {}
+        for row, group in enumerate(result.groups[members].tolist()):
+            rows.setdefault(group, []).append(row)
+        firsts = np.array([own[0] for own in rows.values()], int)
+        parts[name] = Part(members, firsts, [own for own in rows.values() if len(own) > 1])
     return parts
 
 
@@ -58,5 +63,5 @@ def outputs_by_split(
 
     return {
         name: [batch(rows[start : start + BATCH_ROWS]) for start in range(0, len(rows), BATCH_ROWS)]
-        for name, (rows, _) in parts.items()
+        for name, (rows, *_) in parts.items()
     }

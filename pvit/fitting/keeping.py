@@ -17,7 +17,7 @@ from pvit.bundle.rows import (
     row_limit,
 )
 from pvit.fitting.rows import Rows
-from pvit.outputs import Outputs
+from pvit.outputs import Outputs, take_rows
 from pvit.terms import Choice
 
 
@@ -28,10 +28,10 @@ def keep_rows(
     width = sum(rows.networks[name].head.weight.shape[1] for name in choice.networks)
 
     def read(split: str, wanted: np.ndarray) -> tuple[dict[str, torch.Tensor], Outputs]:
-        outputs = {name: _take(rows, name, split, wanted) for name in choice.networks}
+        outputs = {n: take_rows(rows.networks[n].outputs[split], wanted) for n in choice.networks}
         return {n: each.features.float() for n, each in outputs.items()}, outputs[choice.classifier]
 
-    labels, counted = rows.splits["train"]
+    labels, counted, _ = rows.splits["train"]
     counted = np.sort(counted) if len(counted) else np.arange(len(labels))
     sample = counted[balanced(labels[counted], row_limit(MAX_KNOWN_ROWS, width))]
     features, outputs = read("train", sample)
@@ -44,17 +44,6 @@ def keep_rows(
     calibration = FeatureRows(features, answers, scores=own_scores)
     same_source = threshold.split == "calibration" and not rows.val_was_seen
     return Kept(known, calibration, known.take(np.empty(0, int)), same_source)
-
-
-def _take(rows: Rows, network: str, split: str, wanted: np.ndarray) -> Outputs:
-    """Reads the split only as far as the last of the ascending rows."""
-    parts, start = [], 0
-    for batch in rows.networks[network].outputs[split]:
-        inside = wanted[(wanted >= start) & (wanted < start + len(batch))] - start
-        parts.append(batch.to("cpu")[torch.from_numpy(inside)])
-        if (start := start + len(batch)) > wanted[-1]:
-            break
-    return Outputs.concatenate(parts)
 
 
 def relative_names(paths: Sequence[str], sources: Sequence[str] = ()) -> list[str]:

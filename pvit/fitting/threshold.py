@@ -11,6 +11,11 @@ from pvit.errors import PvitError
 from pvit.fitting.rows import Rows
 
 KNOWN_SPLITS = ("calibration", "test")
+POOLED_SPLITS = ("train", "val", "calibration")
+POOLED = (
+    "There are few images, so all but `test` are fitted on, and all set the threshold: each with "
+    "its score from a fit without it."
+)
 # Significance levels. A needless change only costs calibration images, so its level is higher.
 CHANGE_LEVEL, REFUSAL_LEVEL = 0.05, 0.001
 
@@ -50,14 +55,18 @@ def calibrate(rows: Rows, scores: Mapping[str, np.ndarray], rate: float, seed: i
 
     Half of `test` then does. That decision treats all of `test` alike, so the halves stay
     exchangeable. A `test` that was cut from the training images can differ only by chance.
-    `scores` holds the detector's score of each image of KNOWN_SPLITS.
+    `scores` holds the detector's score of each image of KNOWN_SPLITS, and after
+    cross-fitting of POOLED_SPLITS, which then all count as `calibration`.
     """
 
     def scored(split: str) -> Scored:
-        labels, counted = rows.splits[split]
+        labels, counted, _ = rows.splits[split]
         return Scored(counted, scores[split][counted], labels[counted])
 
     calibration, test = map(scored, KNOWN_SPLITS)
+    own_rows, is_pooled = calibration.rows.tolist(), "train" in scores
+    if is_pooled:
+        calibration = Scored(*map(np.concatenate, zip(*map(scored, POOLED_SPLITS), strict=True)))
     check_rate(rate, len(calibration.rows))
     flagged = is_flagged(calibration.scores, test.scores, rate)
     chance = _chance(calibration, test, flagged, rate) if rows.separate_test else 1.0
@@ -73,7 +82,9 @@ def calibrate(rows: Rows, scores: Mapping[str, np.ndarray], rate: float, seed: i
         threshold = Threshold(split="test", rows=calibration.rows.tolist(), reason=reason)
         flagged = is_flagged(calibration.scores, test.scores, rate)
     else:
-        threshold = Threshold(split="calibration", rows=calibration.rows.tolist())
+        threshold = Threshold(
+            split="calibration", rows=own_rows, reason=POOLED if is_pooled else None
+        )
         if chance < REFUSAL_LEVEL:
             refusal = (
                 f"{finding}\nGive at least {min_test_images(rate)} different test images, so "

@@ -48,6 +48,8 @@ class NetworkManifest(Manifest):
     files: dict[str, str] = Field(default_factory=dict)
     """Digests of the user's files that the network was made from, by their role."""
     curves: Curves = Field(default_factory=dict)
+    rehearsal: str | None = None
+    """The digest of the rehearsal file, which only a workspace keeps."""
     probe: list[float] = Field(default_factory=list)
     """A factory's outputs on the probe image, which show whether a function builds this network."""
 

@@ -1,8 +1,11 @@
 """Finds a workspace's splits, networks and stores, and checks that they match the settings."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
 
 from pvit.files import file_digest, fingerprint
 from pvit.manifest import StaleError
@@ -13,6 +16,8 @@ from pvit.versioning import stable_dump
 from stages.common.splits import open_splits
 from stages.config import Config
 from stores.outputs import Store
+from stores.rehearsals import read_rehearsal
+from stores.selection import REMEDY, Selection
 from stores.shards import Split
 
 if TYPE_CHECKING:
@@ -69,6 +74,51 @@ class Catalog:
     def split(self, name: str) -> Split:
         return self.splits([name])[name]
 
+    def selection_inputs(self) -> str:
+        config = self.config
+        priors = [(name, self.settings(name), each.try_at) for name, each in config.priors.items()]
+        data = [split.fingerprint for split in self.splits(["train", "val"]).values()]
+        return fingerprint(sorted(priors), sorted(config.required_priors), config.effort, data)
+
+    @cached_property
+    def selection(self) -> Selection | None:
+        """None if no prior is optional."""
+        if not self.config.optional_priors:
+            return None
+        return Selection.read(self.workspace.priors, REMEDY, self.selection_inputs())
+
+    def has_selection(self) -> bool:
+        """Whether it is settled which priors are used."""
+        try:
+            return bool(self.priors)
+        except StaleError:
+            return False
+
+    @property
+    def priors(self) -> list[str]:
+        """The priors that are used."""
+        return self.selection.priors if self.selection else self.config.required_priors
+
+    @property
+    def guide(self) -> str:
+        """The name of the prior whose logits PViT reads."""
+        return self.config.train.prior or (
+            self.selection.best if self.selection else self.priors[0]
+        )
+
+    @property
+    def trunk(self) -> str | None:
+        """The name of the prior that training starts from, if it starts from one."""
+        settings = self.config.train
+        if settings.trunk == "prior":
+            return settings.prior or self.config.required_priors[0]
+        return settings.trunk if settings.trunk in self.config.priors else None
+
+    @property
+    def read_in_training(self) -> list[str]:
+        """The guide, and the trunk if that is another prior."""
+        return list(dict.fromkeys([self.guide, self.trunk or self.guide]))
+
     @property
     def trained(self) -> list[str]:
         """The networks that `train` makes. With one class there is nothing to learn."""
@@ -77,7 +127,7 @@ class Catalog:
 
     @property
     def networks(self) -> list[str]:
-        return [*self.config.priors, *self.trained]
+        return [*self.priors, *self.trained]
 
     def network_folder(self, name: str) -> Path:
         if name in self.config.priors:
@@ -96,19 +146,25 @@ class Catalog:
         config = self.config
         if name in config.priors:
             prior = config.priors[name].model_copy(update={"frame": prior_frame(config, name)})
-            return stable_dump(prior) | {"size": prior.size or config.image_size}
+            return stable_dump(prior, exclude={"try_at"}) | {
+                "size": prior.size or config.image_size
+            }
         unused = {"networks", "prior"} | (PRIOR_TOKEN_SETTINGS if name == "viper" else set())
         settings = stable_dump(config.train, exclude=unused)
-        if (frame := fitted_frame(config, config.guide)) != "own":
+        if (frame := fitted_frame(config, self.guide)) != "own":
             settings["frame"] = frame
-        return settings | {"prior": config.guide, "seed": config.seed, "size": config.image_size}
+        if config.effort != "auto":
+            settings["effort"] = config.effort
+        return settings | {"prior": self.guide, "seed": config.seed, "size": config.image_size}
 
     def inputs(self, name: str) -> str:
         """The fingerprint that a current network has."""
         seen = self.splits(["train", "val"] if self.config.has_train else ["test"])
         data = [split.fingerprint for split in seen.values()]
-        guide = None if name in self.config.priors else self.manifest(self.config.guide).identity
-        return fingerprint(self.settings(name), data, guide)
+        if name in self.config.priors:
+            return fingerprint(self.settings(name), data, None)
+        priors = (self.manifest(prior).identity for prior in self.read_in_training)
+        return fingerprint(self.settings(name), data, *priors)
 
     def manifest(self, name: str) -> NetworkManifest:
         if name not in self._manifests:
@@ -130,9 +186,15 @@ class Catalog:
         """Whether the saved network is current and undamaged."""
         try:
             self.manifest(name).verify(self.network_folder(name), "")
+            self.rehearsal(name)
         except StaleError:
             return False
         return True
+
+    def rehearsal(self, name: str) -> dict[str, np.ndarray]:
+        """What was saved with a network for the choice of a detector. Empty if nothing was."""
+        digest = self.manifest(name).rehearsal
+        return read_rehearsal(self.network_folder(name), digest, self.remedy(name))
 
     def network(self, name: str) -> "Network":
         from pvit.networks.factories import import_factory

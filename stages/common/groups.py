@@ -42,8 +42,13 @@ def counted_rows(config: Config, split: Split) -> np.ndarray:
     """One row of each group of a split. Rows that were cut are shuffled, so the first will do."""
     if config.splits[split.name] == "test":
         return compare_test(config).counted
-    groups = (group for group in training_groups(config) if group.split == split.name)
-    return np.setdiff1d(np.arange(split.rows), [row for each in groups for row in each.rows[1:]])
+    later = [row for rows in copies_in(config, split.name) for row in rows[1:]]
+    return np.setdiff1d(np.arange(split.rows), later)
+
+
+def copies_in(config: Config, split: str) -> list[list[int]]:
+    """The rows of each group of training images that lies in the split."""
+    return [list(group.rows) for group in training_groups(config) if group.split == split]
 
 
 def compare_test(config: Config) -> TestRows:

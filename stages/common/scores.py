@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pvit.detector_names import DetectorName
 from pvit.errors import PvitError
 from pvit.files import file_digest, fingerprint
-from pvit.fitting.threshold import KNOWN_SPLITS, Calibrated, calibrate
+from pvit.fitting.threshold import KNOWN_SPLITS, POOLED_SPLITS, Calibrated, calibrate
 from pvit.versioning import stable_dump
 from stages.common.catalog import Catalog
 from stages.common.groups import training_manifest
@@ -14,7 +14,7 @@ from stages.config import Config
 from stores.scores import AUTO, REMEDY, Scores
 
 # Raise this when a change to the code changes scores. Stores outlive an upgrade; scores are redone.
-SCORING_VERSION = 2
+SCORING_VERSION = 3
 
 
 def _stores(catalog: Catalog, splits: Iterable[str]) -> list[str]:
@@ -33,13 +33,15 @@ def _code(config: Config, detectors: Iterable[DetectorName]) -> list[str]:
 
 def choice_inputs(catalog: Catalog) -> str:
     config = catalog.config
-    networks = [(name, catalog.manifest(name).identity) for name in sorted(catalog.networks)]
-    settings = (config.bundle.detector, config.score.bank_size, config.seed, config.guide)
+    manifests = {name: catalog.manifest(name) for name in sorted(catalog.networks)}
+    networks = [(name, each.identity, each.rehearsal) for name, each in manifests.items()]
+    settings = (config.bundle.detector, config.score.bank_size, config.seed, catalog.guide)
     # Other groups can leave every image in its split, and still change which of them count.
     groups = config.has_train and (training_manifest(config).groups_digest, config.data.find_copies)
     stores = _stores(catalog, ("train", "val"))
+    pool = config.has_train and (catalog.split("calibration").rows, config.data.calibration_share)
     code = _code(config, config.bundled_detectors)
-    return fingerprint(networks, stores, groups, settings, SCORING_VERSION, *code)
+    return fingerprint(networks, stores, groups, pool, settings, SCORING_VERSION, *code)
 
 
 def score_inputs(catalog: Catalog) -> str:
@@ -62,9 +64,10 @@ def current_scores(catalog: Catalog) -> Scores:
 def threshold_of(catalog: Catalog, scores: Scores) -> Calibrated:
     """The threshold that the bundle has at the current rate, and its false alarms."""
     columns, network = scores.columns(catalog.workspace.scores), scores.choice.classifier
-    known = {split: columns[network, split, AUTO] for split in KNOWN_SPLITS}
+    splits = [*POOLED_SPLITS, "test"] if scores.choice.pooled else KNOWN_SPLITS
+    known = {split: columns[network, split, AUTO] for split in splits}
     rate, seed = catalog.config.bundle.false_alarm_rate, catalog.config.seed
-    return calibrate(open_rows(catalog, KNOWN_SPLITS), known, rate, seed)
+    return calibrate(open_rows(catalog, splits), known, rate, seed)
 
 
 def scored_splits(config: Config) -> list[str]:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from stages.common.catalog import Catalog
 from stages.common.inference import Inference
 from stages.common.ranks import Ranks
-from stages.priors import load_from_source, show_whole_frame
+from stages.priors.loading import load_for_features
+from stages.priors.selection import tried_priors
 from stores.digests import packed_digests
 from stores.parts import Parts
 
@@ -17,9 +18,9 @@ class SharedFeatures:
     """No head is fitted here. Features that the workspace's stores hold are not computed again."""
 
     def __init__(self, catalog: Catalog, splits: Sequence[str]) -> None:
-        networks = {name: load_from_source(catalog.config, name) for name in catalog.config.priors}
+        names = [*catalog.config.required_priors, *tried_priors(catalog)]
+        networks = {name: load_for_features(catalog.config, name) for name in names}
         for name, network in networks.items():
-            show_whole_frame(catalog.config, name, network)
             if network.spec.classes:
                 log.warning(
                     "%s is a trained classifier. Its head is not used, but if it was trained on "

@@ -5,15 +5,17 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pvit.errors import PvitError
 from pvit.files import file_digest, remove, replacing, write_text
-from stages.common.catalog import Catalog, fitted_frame, prior_files, prior_frame, prior_source
+from stages.common.catalog import Catalog, prior_files, prior_source
 from stages.common.ranks import Ranks, join_ranks
 from stages.common.threshold import check_own_classifier
 from stages.common.upkeep import remove_unlisted, stale_stores
 from stages.config import Config
+from stores.rehearsals import FAR, write_rehearsal
+from stores.selection import Selection
 
 if TYPE_CHECKING:
     from pvit.networks.network import Network
@@ -28,10 +30,16 @@ def run(config: Config, names: Sequence[str] | None = None) -> None:
     """Bring the stores of the named priors, or of all, up to date."""
     if unknown := [name for name in names or () if name not in config.priors]:
         raise PvitError(f"There is no prior {unknown[0]!r}; the priors are {list(config.priors)}.")
-    names = list(names or config.priors)
     catalog = Catalog(config)
     catalog.splits(config.splits)
     with join_ranks() as ranks:
+        if not ranks.on_first(catalog.has_selection):
+            from stages.priors.selection import write_selection
+
+            write_selection(catalog, ranks)
+        if unused := [name for name in names or () if name not in catalog.priors]:
+            raise PvitError(f"{unused[0]} was not selected. To use it anyway, unset its `try_at`.")
+        names = list(names or catalog.priors)
         # A factory may load anything, so only building it shows whether it has changed.
         outdated = ranks.on_first(
             lambda: [
@@ -54,6 +62,7 @@ def _compute(
 ) -> None:
     """Make the `outdated` priors anew, then fill their stores and the others' `wanted` ones."""
     from stages.common.inference import Inference
+    from stages.priors.loading import load_from_source, show_whole_frame
     from stages.priors.own_head import adopt_own_head, check_own_head, knows_classes
 
     config = catalog.config
@@ -88,26 +97,6 @@ def _compute(
     inference.fill({split: wanted.get(split, []) + more.get(split, []) for split in wanted | more})
 
 
-def load_from_source(config: Config, name: str) -> "Network":
-    """The prior as its library or the user gives it, not as the workspace saved it."""
-    from pvit.networks.priors import load_prior
-
-    prior, frame = config.priors[name], prior_frame(config, name)
-    return load_prior(
-        str(prior_source(config, name)),
-        config.path(prior.weights) if prior.weights else None,
-        prior.size or config.image_size,
-        "own" if frame == "auto" else frame,
-        **prior.model_dump(include={"crop", "interpolation", "mean", "std"}),
-    )
-
-
-def show_whole_frame(config: Config, name: str, network: "Network") -> None:
-    """For a prior whose head is fitted: it need not crop, unless the settings ask for that."""
-    if prior_frame(config, name) == "auto":
-        network.set_frame(fitted_frame(config, name))
-
-
 def _log_preprocessing(config: Config, name: str, network: "Network") -> None:
     """A state dict or a function does not say how the model's images were prepared."""
     spec = network.spec
@@ -123,6 +112,7 @@ def _log_preprocessing(config: Config, name: str, network: "Network") -> None:
 
 
 def _save(inference: "Inference", name: str, fit: bool) -> None:
+    from pvit.fitting.far import far_features
     from pvit.fitting.heads import collect, fit_head
 
     catalog, network = inference.catalog, inference.networks[name]
@@ -135,7 +125,11 @@ def _save(inference: "Inference", name: str, fit: bool) -> None:
         network.set_head(fit_head(train, val, len(classes)), classes)
     files = {role: file_digest(path) for role, path in prior_files(catalog.config, name).items()}
     with replacing(catalog.network_folder(name), catalog.workspace.work) as folder:
-        origin = {"settings": catalog.settings(name), "files": files, "own_head": not fit}
+        origin: dict[str, Any] = {"settings": catalog.settings(name), "files": files}
+        origin["own_head"] = not fit
+        if catalog.config.has_train:
+            far = {FAR: far_features(network, inference.hardware).numpy()}
+            origin["rehearsal"] = write_rehearsal(folder, far)
         network.save(folder, catalog.inputs(name), **origin)
 
 
@@ -146,11 +140,11 @@ def _finish(catalog: Catalog, current: list[str]) -> None:
     retrains nothing.
     """
     config, root = catalog.config, catalog.workspace.priors
-    if not all(name in current or catalog.has_network(name) for name in config.priors):
+    if not all(name in current or catalog.has_network(name) for name in catalog.priors):
         return
     summaries = {
-        "for-training.json": ([config.guide], ("train", "val")),
-        "for-bundle.json": (list(config.priors), ("train", "val", "calibration", "test")),
+        "for-training.json": (catalog.read_in_training, ("train", "val")),
+        "for-bundle.json": (catalog.priors, ("train", "val", "calibration", "test")),
     }
     for file, (names, splits) in summaries.items():
         stores = {
@@ -160,5 +154,12 @@ def _finish(catalog: Catalog, current: list[str]) -> None:
             if split in config.splits
         }
         write_text(root / file, json.dumps(stores, indent=1) + "\n", catalog.workspace.work)
-    remove_unlisted(catalog, root, list(config.priors))
-    remove(catalog.workspace.parts / "priors")
+    remove_unlisted(catalog, root, catalog.priors)
+    # The sample's rows of the priors that lost are kept, for when the images change.
+    parts, sampled = catalog.workspace.parts / "priors", []
+    if catalog.selection:
+        sampled = catalog.selection.sampled
+    elif not config.has_overrides:
+        remove(root / Selection.FILE)
+    for path in [p for p in parts.glob("*") if p.name not in sampled] if sampled else [parts]:
+        remove(path)

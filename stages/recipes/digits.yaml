@@ -2,6 +2,7 @@
 # two photographs are unknown. Its only download is the prior.
 
 image_size: 70
+effort: low
 data:
   id: {train: datasets/digits-known.tar}
   ood: {digits: datasets/digits-unknown.tar, photos: datasets/photos.tar}

@@ -2,6 +2,7 @@
 # its input and plain cross-entropy. It needs labelled training images and, at this size, a GPU.
 # The paper names Adam with a rate of 0.1 and a momentum; this uses AdamW at 0.001.
 
+effort: low
 train:
   trunk: scratch
   scratch: {width: 384, depth: 12, heads: 6, mlp_width: 768, patch_size: 16}
@@ -11,6 +12,7 @@ train:
   warmup: 0.25  # 5 of the 20 epochs
   weight_decay: 0.001
   frozen: 0
+  patch_dropout: 0
   alpha: 0.1
   prior_dropout: 0
   viper_weight: 0

@@ -37,7 +37,7 @@ def attention_maps(results: Results, name: str) -> list[Map]:
 
     from pvit.networks.vit import ViTBody
 
-    network, prior = results.catalog.network(name), results.config.guide
+    network, prior = results.catalog.network(name), results.catalog.guide
     assert isinstance(network.body, ViTBody)
     preprocessing, maps = network.spec.preprocessing, []
     for split, row in _examples(results):

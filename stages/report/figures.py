@@ -31,7 +31,7 @@ def guidances(results: Results) -> list[Panel]:
     """The guided energies, beside PViT's energy with no guidance and the prior's baselines."""
     if not results.guided:
         return []
-    prior = results.config.guide
+    prior = results.catalog.guide
     others = [results.best("pvit", "energy"), results.best(prior, "msp"), results.best(prior)]
     return _compare(_distinct([*results.guided, *others]), lambda row: row in results.guided)
 
@@ -39,7 +39,7 @@ def guidances(results: Results) -> list[Panel]:
 def distributions(results: Results) -> list[Panel]:
     if not results.ranking:
         return [Panel(AUTO, charts.distributions(results.auto_scores("test"), {}, []))]
-    rows = [results.auto, results.ranking[0], results.best(results.config.guide), *results.guided]
+    rows = [results.auto, results.ranking[0], results.best(results.catalog.guide), *results.guided]
     panels = []
     for row in _distinct(rows):
         known, unknown = _scores(results, row)
@@ -52,7 +52,7 @@ def roc_curves(results: Results) -> list[Panel]:
     """For each OOD set: `auto`, the winner, and the best of the guidances and of each side."""
     if not results.ranking:
         return []
-    sides = [results.best(name) for name in (results.config.guide, *results.catalog.trained)]
+    sides = [results.best(name) for name in (results.catalog.guide, *results.catalog.trained)]
     rows = _distinct([results.auto, results.ranking[0], results.best("pvit", GUIDED), *sides])
     drawn = list(zip(rows, STROKES, strict=False))
     panels = []

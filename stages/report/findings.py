@@ -40,7 +40,7 @@ def findings(results: Results) -> Iterator[Finding]:
         )
     elif auto not in (best, second):
         yield Finding(f"`{AUTO}` has the same AUROC.", f"Its mean FPR95 is {auto.fpr95:.2f}.")
-    guided, baseline = results.best("pvit", GUIDED), results.best(results.config.guide)
+    guided, baseline = results.best("pvit", GUIDED), results.best(results.catalog.guide)
     if guided and baseline:
         yield _contest("PViT's guided energy", guided, baseline)
     for network in results.catalog.trained:

@@ -43,8 +43,11 @@ class Table(NamedTuple):
         return [*self.sets, *self.means]
 
 
-def tabulate(scores: Scores) -> Table:
-    """Figures that print the same as a column's best are all marked best."""
+def tabulate(scores: Scores, as_caught: bool = False) -> Table:
+    """Figures that print the same as a column's best are all marked best.
+
+    `as_caught` gives the share of unknown images that are caught in the place of FPR95.
+    """
     by_set: dict[str, list[Row]] = {}
     for row in scores.rows:
         by_set.setdefault(row.ood_set, []).append(row)
@@ -58,7 +61,10 @@ def tabulate(scores: Scores) -> Table:
             for row in rows:
                 value, low, high = (getattr(row, metric + end) for end in ("", "_low", "_high"))
                 key = ("" if row.detector == AUTO else row.network, row.detector)
-                cell = Cell(f"{value:.2f}", f"{low:.1f}–{high:.1f}", f"{value:.2f}" == best)
+                is_best = f"{value:.2f}" == best
+                if as_caught and metric == "fpr95":
+                    value, low, high = 100 - value, 100 - high, 100 - low
+                cell = Cell(f"{value:.2f}", f"{low:.1f}–{high:.1f}", is_best)
                 lines.setdefault(key, Line(*key, {})).cells.setdefault(name, []).append(cell)
     groups = [list(group) for _, group in groupby(lines.values(), lambda line: line.network)]
     return Table(scores.ood_sets, means, groups)

@@ -41,6 +41,10 @@ def run(config: Config) -> Scores:
     headline = _headline(scores, config)
     if config.has_train:
         headline["false_alarms"] = _false_alarms(threshold_of(catalog, scores), config)
+    if expected := scores.choice.expected:
+        shares = expected.at(config.bundle.false_alarm_rate)
+        percents = (round(100 * share, 1) for share in shares)
+        headline["expected_catch"] = dict(zip(("rate", "low", "high"), percents, strict=True))
     text = json.dumps(headline, indent=1) + "\n"
     write_text(workspace.results / "metrics.json", text, workspace.work)
     return scores
@@ -49,6 +53,7 @@ def run(config: Config) -> Scores:
 def _compute(catalog: Catalog) -> Scores:
     from pvit.detectors import DETECTORS, create_from
     from pvit.fitting.auto import choose
+    from pvit.fitting.pooling import fit_and_score
 
     config, fitter = catalog.config, open_fitter(catalog)
     listed = list(DETECTORS) if config.score.detectors is None else config.score.detectors
@@ -56,11 +61,9 @@ def _compute(catalog: Catalog) -> Scores:
         create_from(config.code_root, name)
     choice = choose(fitter, config.bundle.detector, config.seed, choice_inputs(catalog))
     splits = scored_splits(config)
-    columns: Columns = {}
-    combination = fitter.combination(choice.terms, choice.rare)
-    for split in [*splits, "calibration"] if config.has_train else splits:
-        columns[choice.classifier, split, AUTO] = fitter.combined_scores(combination, split)
-    del combination
+    wanted = [*splits, "calibration"] if config.has_train else splits
+    chosen = fit_and_score(fitter, choice, wanted, config.seed)[1]
+    columns: Columns = {(choice.classifier, split, AUTO): own for split, own in chosen.items()}
     detectors, left_out = {}, {}
     for network in catalog.networks:
         fitted, left_out[network] = fitter.fit(network, list(dict.fromkeys(listed)))
@@ -79,7 +82,7 @@ def _compute(catalog: Catalog) -> Scores:
         "left_out": left_out,
         "ood_sets": list(config.data.ood),
         "accuracy": evaluation.accuracy(columns, classifiers),
-        "agreement": evaluation.agreement(columns, dict.fromkeys(catalog.trained, config.guide)),
+        "agreement": evaluation.agreement(columns, dict.fromkeys(catalog.trained, catalog.guide)),
         "rows": [row for pair in table for row in evaluation.metric_rows(config, columns, *pair)],
     }
     with replacing(catalog.workspace.scores, catalog.workspace.work) as folder:

@@ -10,6 +10,7 @@ from stages.common.ranks import Ranks, join_ranks
 from stages.common.upkeep import remove_unlisted
 from stages.config import Config
 from stages.predict import predict
+from stores.rehearsals import write_rehearsal
 from stores.tables import write_csv
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def run(config: Config, then_predict: bool = True) -> None:
             log.info("There is nothing to train.")
         else:
             for split in ("train", "val"):
-                ranks.on_first(catalog.store(config.guide, split).verify)
+                ranks.on_first(catalog.store(catalog.guide, split).verify)
         for name in catalog.trained:
             if ranks.on_first(partial(catalog.has_network, name)):
                 log.info("%s is current.", name)
@@ -40,11 +41,17 @@ def run(config: Config, then_predict: bool = True) -> None:
 
 
 def _train(catalog: Catalog, name: str, ranks: Ranks) -> None:
+    from pvit.fitting.rehearsal import to_arrays
+    from pvit.hardware import Hardware
+    from stages.train.levels import choose_level
     from stages.train.loop import train
+    from stages.train.start import Start
 
-    checkpoint = catalog.workspace.checkpoints / name
+    checkpoint, runtime = catalog.workspace.checkpoints / name, catalog.config.runtime
     try:
-        network, curves = train(catalog, name, ranks, checkpoint)
+        start = Start(catalog, name, Hardware.choose(runtime.device, runtime.precision))
+        level, rehearsed = ranks.on_first(lambda: choose_level(start))
+        network, curves = train(start, level, ranks, checkpoint)
     except RuntimeError as error:
         if not is_gpu_full(error):
             raise
@@ -55,8 +62,9 @@ def _train(catalog: Catalog, name: str, ranks: Ranks) -> None:
 
     def save() -> None:
         with replacing(catalog.network_folder(name), catalog.workspace.work) as folder:
-            settings = catalog.settings(name)
-            network.save(folder, catalog.inputs(name), settings=settings, curves=curves)
+            digest = write_rehearsal(folder, to_arrays(rehearsed)) if rehearsed else None
+            origin = {"settings": catalog.settings(name), "curves": curves, "rehearsal": digest}
+            network.save(folder, catalog.inputs(name), **origin)
         remove(checkpoint)
 
     ranks.on_first(save)

@@ -27,12 +27,16 @@ class Row(NamedTuple):
     prior_logits: np.ndarray
     label: int
     """A position among the prior's classes, whose order may differ from the split's."""
+    key: int
+    """The row's number in `train`. Rows of other splits count down from -1."""
 
 
 class Batch(NamedTuple):
     images: Tensor
     labels: Tensor
     prior_logits: Tensor
+    keys: Tensor
+    """These stay on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,19 @@ class Batches:
         """Joins a shard to its logits and labels, before any shuffling."""
         index, logits = self.split.shards[chunk].index(), self.store.read("logits", chunk)
         labels = self.store.read("labels", chunk).tolist()
-        return [Row(index, n, logits[n], label) for n, label in enumerate(labels)]
+        keys = chunk * self.split.shard_size + np.arange(len(labels))
+        keys = keys if self.store.manifest.split == "train" else -1 - keys
+        return [Row(index, n, logits[n], label, int(keys[n])) for n, label in enumerate(labels)]
+
+    def take(self, numbers: np.ndarray) -> list[Row]:
+        """The rows with these numbers, which ascend."""
+        chunks, positions = np.divmod(numbers, self.split.shard_size)
+        return [
+            rows[position]
+            for chunk in np.unique(chunks)
+            for rows in [self._join(int(chunk))]
+            for position in positions[chunks == chunk]
+        ]
 
     def shuffled_rows(self, seed: int, epoch: int) -> Iterator[Row]:
         """Every row once, in an order that depends on the seed and the epoch alone."""
@@ -64,16 +80,17 @@ class Batches:
         """
         rows = self.shuffled_rows(seed, epoch)
         whole = islice(batched(rows, size), skip, self.split.rows // size)
-        return self._decode(batch[ranks.rank :: ranks.size] for batch in whole)
+        return self.decode(batch[ranks.rank :: ranks.size] for batch in whole)
 
     def first(self, count: int, size: int) -> Iterator[Batch]:
         """The first `count` rows, in their stored order."""
         rows = islice((row for chunk in self.store.chunks for row in self._join(chunk)), count)
-        return self._decode(batched(rows, size))
+        return self.decode(batched(rows, size))
 
-    def _decode(self, batches: Iterable[Sequence[Row]]) -> Iterator[Batch]:
-        for batch in prefetch(self._load, batches, self.workers):
-            yield Batch(*(send(part, self.device) for part in batch))
+    def decode(self, batches: Iterable[Sequence[Row]]) -> Iterator[Batch]:
+        for *parts, keys in prefetch(self._load, batches, self.workers):
+            images, labels, prior_logits = (send(part, self.device) for part in parts)
+            yield Batch(images, labels, prior_logits, keys)
 
     def _load(self, rows: Sequence[Row]) -> Batch:
         images = [prepare(row.shard.read(row.position), [self.preprocessing]) for row in rows]
@@ -81,4 +98,5 @@ class Batches:
             stack(images, pin=self.device.type == "cuda")[self.preprocessing],
             torch.tensor([row.label for row in rows]),
             torch.from_numpy(np.stack([row.prior_logits for row in rows])),
+            torch.tensor([row.key for row in rows]),
         )

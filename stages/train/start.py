@@ -1,7 +1,8 @@
 """The network that training starts from."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterable
+from copy import deepcopy
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ from pvit.outputs import Head
 from pvit.preprocessing import Preprocessing
 from stages.common.catalog import Catalog, fitted_frame
 from stages.config import Config
-from stages.train.batches import Batches
+from stages.train.batches import Batch, Batches
+from stages.train.tokens import FrozenTokens
 
 log = logging.getLogger(__name__)
 
@@ -27,53 +29,97 @@ PAPER_IMAGE_SIZE = 224
 HEAD_ROWS = 1024
 
 
-def starting_network(
-    catalog: Catalog, name: str, hardware: Hardware, batches: Callable[[str, Network], Batches]
-) -> Network:
-    """PViT or a plain ViT on its trunk, with a head, and with its frozen part marked."""
-    config, settings = catalog.config, catalog.config.train
-    # In the prior's order, since the guided detectors compare the two networks' logits.
-    classes = catalog.manifest(config.guide).spec.classes
-    torch.manual_seed(config.seed)
-    trunk, head = _trunk(catalog)
-    trunk.set_frame(fitted_frame(config, config.guide))
-    assert isinstance(trunk.body, ViTBody)
-    scratch = settings.trunk == "scratch"
-    if scratch:
-        weight = torch.nn.init.trunc_normal_(torch.empty(len(classes), trunk.spec.width), std=0.02)
-        head = Head(weight, torch.zeros(len(classes)))
-    head = head or _fit_on_sample(trunk.place(hardware), batches, settings.batch_size, len(classes))
-    frozen = 0 if scratch else int(settings.frozen * len(trunk.body.vit.blocks))
-    with_token = name == "pvit" and settings.prior_token
-    spec = trunk.spec.model_copy(
-        update={
-            "classes": classes,
-            "prior": config.guide if name == "pvit" else None,
-            "token": PriorToken(alpha=settings.alpha, block=frozen) if with_token else None,
-        }
-    )
-    network = Network(spec, trunk.body.vit)
-    network.set_head(Head(head.weight, head.bias + settings.logit_offset), classes)
-    assert isinstance(network.body, ViTBody)
-    network.body.lower(frozen).requires_grad_(frozen == 0)
-    return network.place(hardware)
+class Start:
+    """The trunk, from which the network `name` is made for each fold and for the real run."""
+
+    def __init__(self, catalog: Catalog, name: str, hardware: Hardware) -> None:
+        self.catalog, self.name, self.hardware = catalog, name, hardware
+        config = catalog.config
+        # In the prior's order, since the guided detectors compare the two networks' logits.
+        self.classes = catalog.manifest(catalog.guide).spec.classes
+        torch.manual_seed(config.seed)
+        self.trunk, self.prior = _trunk(catalog)
+        """`prior` names the trunk, if it is one of the priors."""
+        self.trunk.set_frame(fitted_frame(config, catalog.guide))
+        self.trunk.place(hardware)
+        self.at_once = hardware.batch_size(self.trunk.spec.preprocessing.size)
+        self._tokens = FrozenTokens(0)
+
+    def batches(self, split: str) -> Batches:
+        catalog, workers = self.catalog, self.catalog.config.runtime.workers
+        data, store = catalog.split(split), catalog.store(catalog.guide, split)
+        return Batches(data, store, self.trunk.spec.preprocessing, self.hardware.device, workers)
+
+    def head(self) -> Head:
+        """For all the classes. The gradients of a random one would damage pretrained features."""
+        count, own = len(self.classes), self.trunk.spec.classes
+        if self.catalog.config.train.trunk == "scratch":
+            weight = torch.empty(count, self.trunk.spec.width)
+            return Head(torch.nn.init.trunc_normal_(weight, std=0.02), torch.zeros(count))
+        if self.prior and set(self.classes) <= set(own):
+            return self.trunk.head.take([own.index(name) for name in self.classes])
+        rows = max(HEAD_ROWS, 20 * count)
+        train, val = (
+            self.sample(self.batches(split).first(number, self.at_once))
+            for split, number in (("train", rows), ("val", rows // 4))
+        )
+        return fit_head(train, val, count)
+
+    @torch.no_grad()
+    def sample(self, batches: Iterable[Batch]) -> Sample:
+        parts = [
+            (self.trunk(batch.images).features.cpu().numpy(), batch.labels.cpu().numpy())
+            for batch in batches
+        ]
+        return Sample(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+
+    def tokens(self, frozen: float) -> FrozenTokens:
+        """The cache for this share of frozen blocks. Only the last one is kept."""
+        assert isinstance(self.trunk.body, ViTBody)
+        scratch = self.catalog.config.train.trunk == "scratch"
+        blocks = 0 if scratch else int(frozen * len(self.trunk.body.vit.blocks))
+        if blocks != self._tokens.blocks:
+            self._tokens = FrozenTokens(blocks)
+        return self._tokens
+
+    def network(self, head: Head, classes: list[str], frozen: int) -> Network:
+        """PViT or a plain ViT on a copy of the trunk, with its first `frozen` blocks fixed."""
+        config, settings = self.catalog.config, self.catalog.config.train
+        with_token = self.name == "pvit" and settings.prior_token
+        spec = self.trunk.spec.model_copy(
+            update={
+                "classes": classes,
+                "prior": self.catalog.guide if self.name == "pvit" else None,
+                "token": PriorToken(alpha=settings.alpha, block=frozen) if with_token else None,
+            }
+        )
+        assert isinstance(self.trunk.body, ViTBody)
+        torch.manual_seed(config.seed)
+        network = Network(spec, deepcopy(self.trunk.body.vit))
+        network.set_head(Head(head.weight, head.bias + settings.logit_offset), classes)
+        assert isinstance(network.body, ViTBody)
+        network.body.lower(frozen).requires_grad_(frozen == 0)
+        return network.place(self.hardware)
 
 
-def _trunk(catalog: Catalog) -> tuple[Network, Head | None]:
-    """A plain ViT, and its head for the user's classes if it has one."""
+def _trunk(catalog: Catalog) -> tuple[Network, str | None]:
+    """A plain ViT, and its name if it is one of the priors."""
     config, source = catalog.config, catalog.config.train.trunk
     if source == "scratch":
         return _from_scratch(config), None
-    if source == "prior":
-        if catalog.manifest(config.guide).spec.library == "timm":
-            prior = catalog.network(config.guide)
+    if name := catalog.trunk:
+        if catalog.manifest(name).spec.library == "timm":
+            prior = catalog.network(name)
             if isinstance(prior.body, ViTBody):
-                return prior, prior.head
-        log.info("%s is no plain timm ViT, so the trunk starts from DINOv2-S.", config.guide)
+                return prior, name
+        log.info("%s is no plain timm ViT, so the trunk starts from DINOv2-S.", name)
         source = DEFAULT_PRIOR
     trunk = load_prior(source, size=config.image_size) if source.startswith("timm/") else None
     if trunk is None or not isinstance(trunk.body, ViTBody):
-        raise PvitError(f"train.trunk must be prior, scratch or a plain timm ViT, not {source!r}.")
+        raise PvitError(
+            "train.trunk must be prior, a prior's name, scratch or a plain timm ViT, not "
+            f"{source!r}."
+        )
     return trunk, None
 
 
@@ -94,20 +140,3 @@ def _from_scratch(config: Config) -> Network:
         width=shape.width,
     )
     return Network(spec, build(spec))
-
-
-@torch.no_grad()
-def _fit_on_sample(
-    trunk: Network, batches: Callable[[str, Network], Batches], size: int, classes: int
-) -> Head:
-    """Fit the head first, since the gradients of a random one would damage pretrained features."""
-
-    def sample(split: str, count: int) -> Sample:
-        parts = [
-            (trunk(batch.images).features.cpu().numpy(), batch.labels.cpu().numpy())
-            for batch in batches(split, trunk).first(count, size)
-        ]
-        return Sample(*(np.concatenate(column) for column in zip(*parts, strict=True)))
-
-    rows = max(HEAD_ROWS, 20 * classes)
-    return fit_head(sample("train", rows), sample("val", rows // 4), classes)

@@ -1,0 +1,38 @@
+"""Load a prior as the settings describe it."""
+
+from pvit.effort import OPTIONAL_ADVICE
+from pvit.errors import PvitError
+from pvit.networks.network import Network
+from pvit.networks.priors import load_prior
+from stages.common.catalog import fitted_frame, prior_frame, prior_source
+from stages.config import Config
+
+
+def load_from_source(config: Config, name: str) -> Network:
+    """The prior as its library or the user gives it, not as the workspace saved it."""
+    prior, frame = config.priors[name], prior_frame(config, name)
+    return load_prior(
+        str(prior_source(config, name)),
+        config.path(prior.weights) if prior.weights else None,
+        prior.size or config.image_size,
+        "own" if frame == "auto" else frame,
+        **prior.model_dump(include={"crop", "interpolation", "mean", "std"}),
+    )
+
+
+def show_whole_frame(config: Config, name: str, network: Network) -> None:
+    """For a prior whose head is fitted: it need not crop, unless the settings ask for that."""
+    if prior_frame(config, name) == "auto":
+        network.set_frame(fitted_frame(config, name))
+
+
+def load_for_features(config: Config, name: str) -> Network:
+    """The prior as it is run when its head is fitted."""
+    try:
+        network = load_from_source(config, name)
+    except PvitError as error:
+        if name not in config.optional_priors:
+            raise
+        raise PvitError(f"{error}\n{OPTIONAL_ADVICE}") from None
+    show_whole_frame(config, name, network)
+    return network
