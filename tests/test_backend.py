@@ -1,5 +1,6 @@
 """OpenVINO runs the same networks as torch, and only where that is safe and worth its start."""
 
+import copy
 import logging
 import pickle
 import subprocess
@@ -16,6 +17,7 @@ from conftest import posix_only
 from test_networks import STYLE, prior_and_pvit
 from torch import nn
 
+import pvit as library
 from pvit.errors import PvitError
 from pvit.hardware import Hardware
 from pvit.networks import compiled
@@ -39,7 +41,7 @@ def on(backend, precision="float32", **networks):
 
 def in_openvino(runner):
     """The names of the networks whose steps have run there."""
-    steps = [each for each in runner.group.steps.values() if hasattr(each, "chosen")]
+    steps = [each for each in runner.running.steps.values() if hasattr(each, "chosen")]
     return {step.name for step in steps if step.chosen not in (None, step.eager)}
 
 
@@ -117,6 +119,15 @@ def test_threads_and_copies_get_their_own_results():
     results[0] = pickle.loads(pickle.dumps(runner))({STYLE: images})
     for batch, found in zip(batches, results, strict=True):
         assert difference(found["prior"].logits, prior(batch).logits) < 1e-5
+
+
+def test_a_bundle_can_still_be_copied_and_pickled_after_it_has_compiled(bundled, images):
+    bundle, image = library.load(bundled.workspace.bundle, "cpu", "float32"), images / "noise/0.png"
+    bundle.runner.expect(10**12)
+    expected = bundle.detect(image).score
+    assert in_openvino(bundle.runner)
+    for other in (copy.deepcopy(bundle), pickle.loads(pickle.dumps(bundle))):
+        assert other.detect(image).score == pytest.approx(expected, rel=1e-3, abs=1e-3)
 
 
 def test_openvino_takes_torchs_number_of_threads(monkeypatch):

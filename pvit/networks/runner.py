@@ -1,5 +1,6 @@
 """Networks made ready for inference, on the back end that suits the job."""
 
+import copy
 import platform
 import threading
 from collections.abc import Mapping
@@ -31,12 +32,15 @@ class Runner:
 
     On an x86 CPU the back end `auto` changes from torch to OpenVINO once the images so far, with
     those that `expect` announces, repay its start. That depends on counts and never on a clock, so
-    the same job gives the same numbers. A user's own model always stays with torch.
+    the same job gives the same numbers. A network that is the user's own code stays with torch.
     """
 
     def __init__(self, networks: Mapping[str, Network], hardware: Hardware) -> None:
         self.networks, self.hardware = dict(networks), hardware
         self.group = NetworkGroup({n: each.for_inference(hardware) for n, each in networks.items()})
+        """Always in torch, so that it can be copied and exported whatever has run before."""
+        self.running = self.group
+        """The same, with the steps that OpenVINO has taken over."""
         self._lock = threading.Lock()
         self._seen = 0
         self._waiting = {n: each for n, each in networks.items() if _may_compile(each, hardware)}
@@ -50,19 +54,23 @@ class Runner:
         rows = len(next(iter(pixels.values())))
         self.expect(rows)
         self._seen += rows
-        return run_batch(self.group, pixels, prior_logits)
+        return run_batch(self.running, pixels, prior_logits)
 
     def expect(self, images: int) -> None:
         """Announce this many more images, so that a large job is compiled from its first batch."""
         with self._lock:
             if self._waiting and self._repays(self._seen + images):
-                dtype = self.hardware.dtype
-                exact = NetworkGroup({n: _in_float32(each) for n, each in self.networks.items()})
-                for (name, part), eager in self.group.steps.items():
-                    if name in self._waiting:
-                        step = exact.steps[name, part]
-                        self.group.steps[name, part] = CompiledStep(name, step, eager, dtype)
-                self._waiting = {}
+                self.running, self._waiting = self._compiled(), {}
+
+    def _compiled(self) -> NetworkGroup:
+        exact = NetworkGroup({name: _in_float32(each) for name, each in self.networks.items()})
+        group = copy.copy(self.group)
+        group.steps = self.group.steps | {
+            (name, part): CompiledStep(name, exact.steps[name, part], eager, self.hardware.dtype)
+            for (name, part), eager in self.group.steps.items()
+            if name in self._waiting
+        }
+        return group
 
     def _repays(self, images: int) -> bool:
         if self.hardware.backend == "openvino":
