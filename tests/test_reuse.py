@@ -1,7 +1,9 @@
 """An image that a network has seen is not run again."""
 
+import gc
 import json
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -39,6 +41,20 @@ def test_a_sample_of_shards_is_reused_for_the_rest(workspace, seen):
     assert len(seen) == 128
     run.fill({"train": ["tiny"]})
     assert len(seen) == split.rows
+
+
+def test_the_networks_copies_are_freed_without_the_garbage_collector(workspace):
+    catalog = Catalog(workspace)
+    remove(catalog.store_folder("tiny", "val"))
+    gc.disable()
+    try:
+        run = inference.Inference(catalog, Ranks(), {"tiny": catalog.network("tiny")})
+        run.compute("val", ["tiny"])
+        copy = weakref.ref(run._runner(("tiny",)).group.networks["tiny"])
+        del run
+        assert copy() is None
+    finally:
+        gc.enable()
 
 
 @pytest.fixture

@@ -1,10 +1,10 @@
 """The one loop that runs networks over shards and into stores."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import compress
 
 import numpy as np
@@ -45,6 +45,15 @@ def _check_finite(name: str, values: np.ndarray, paths: Sequence[str] | np.ndarr
         raise PvitError(f"The network {name} gave NaN or infinity for {paths[broken[0]]}.")
 
 
+def _keys(catalog: Catalog, guide_store: Callable[[str], Store | None], split: str) -> list[str]:
+    """For each shard, a fingerprint of all that goes into the networks."""
+    keys = [shard.key for shard in catalog.split(split).shards]
+    if store := guide_store(split):
+        pairs = zip(keys, store.manifest.checksums["logits"], strict=True)
+        return [fingerprint(*pair) for pair in pairs]
+    return keys
+
+
 class Inference:
     """Computes features a shard at a time, and later joins them with a head into stores.
 
@@ -61,24 +70,18 @@ class Inference:
     ) -> None:
         self.catalog, self.ranks, self.networks, self.guide = catalog, ranks, networks, guide
         self.runtime = runtime = catalog.config.runtime
-        self.hardware = Hardware.choose(runtime.device, runtime.precision, runtime.backend)
+        hardware = Hardware.choose(runtime.device, runtime.precision, runtime.backend)
+        self.hardware = hardware
         root = catalog.workspace.parts / ("trained" if guide else "priors")
         self.parts = {
             name: Parts(root, network.body_fingerprint(), network.spec.width)
             for name, network in networks.items()
         }
-        self._runner = cache(lambda names: Runner({n: networks[n] for n in names}, self.hardware))
+        # None of these may refer to `self`: a cycle would keep the networks' copies in memory.
+        self._runner = cache(lambda names: Runner({n: networks[n] for n in names}, hardware))
         self._digests = cache(lambda: digests_by_key(catalog.workspace))
-        self.keys = cache(self._keys)
         self.guide_store = cache(lambda split: catalog.store(guide, split) if guide else None)
-
-    def _keys(self, split: str) -> list[str]:
-        """For each shard, a fingerprint of all that goes into the networks."""
-        keys = [shard.key for shard in self.catalog.split(split).shards]
-        if store := self.guide_store(split):
-            pairs = zip(keys, store.manifest.checksums["logits"], strict=True)
-            return [fingerprint(*pair) for pair in pairs]
-        return keys
+        self.keys = cache(partial(_keys, catalog, self.guide_store))
 
     def _row_keys(self, split: str, chunk: int) -> np.ndarray:
         """For each row of a shard, a digest of all that goes into the networks."""
