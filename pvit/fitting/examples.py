@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ from pvit.progress import progress
 log = logging.getLogger(__name__)
 
 MAX_UNREADABLE = 0.1
+# From here on, several whole numbers round to the same float.
+MAX_EXACT_FLOAT = 2**53
 
 Label = int | str
 
@@ -120,12 +122,19 @@ def _label(value: Any) -> Label | None:
         value = value.tolist()
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if value is None or (isinstance(value, Real) and (np.isnan(float(value)) or value == -1)):
+    if isinstance(value, Integral):
+        return None if value == -1 else int(value)
+    if value is None or (isinstance(value, Real) and np.isnan(float(value))):
         return None
     if isinstance(value, str):
         return class_name(value.strip()) or None
     if isinstance(value, Real) and float(value).is_integer():
-        return int(float(value))
+        if abs(float(value)) >= MAX_EXACT_FLOAT:
+            raise PvitError(
+                f"The label or group {value} is too large for a float, which may have merged it "
+                "with others. Give them as integers or as text."
+            )
+        return _label(int(float(value)))
     raise PvitError(f"A label is one name or whole number for each image, not {value!r:.60}.")
 
 
