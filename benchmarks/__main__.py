@@ -14,9 +14,8 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks.harness import Options
+from benchmarks.harness import Options, run_command
 from pipeline.tables import print_table
-from pvit.errors import PvitError
 from pvit.hardware import Hardware
 
 UNITS = {
@@ -63,12 +62,9 @@ def main(
 
 
 if __name__ == "__main__":
-    try:
-        if sys.argv[1:2] == ["detection"]:
-            logging.basicConfig(format="%(message)s")
-            logging.getLogger("stages").setLevel(logging.INFO)
-            typer.run(import_module(f"benchmarks.{sys.argv.pop(1)}").main)
-        else:
-            typer.run(main)
-    except PvitError as error:
-        sys.exit(f"Error: {error}")
+    if sys.argv[1:2] == ["detection"]:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("stages").setLevel(logging.INFO)
+        run_command(import_module(f"benchmarks.{sys.argv.pop(1)}").main)
+    else:
+        run_command(main)

@@ -14,24 +14,40 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benchmarks.harness import PIPELINE, seconds
+from benchmarks.harness import PIPELINE, run_command, seconds
 from pipeline.arguments import settle
 from pipeline.init import create
 from pipeline.startup import Overrides
 from pipeline.tables import print_table
+from pvit.errors import PvitError
+from pvit.folders import walk
 
 SHARE = 0.02
 COMMANDS = ("pack", "precompute-priors")
+
+
+def copy_images(folder: Path, target: Path) -> list[Path]:
+    """Copy the images alone, and not their permissions, since the copies are moved about."""
+    copies = []
+    for entry in walk(folder, str(folder)):
+        if entry.kind == "image" and (folder / entry.name).is_file():
+            (target / entry.name).parent.mkdir(parents=True, exist_ok=True)
+            copies.append(shutil.copyfile(folder / entry.name, target / entry.name))
+    return copies
 
 
 def measure(
     folder: Path, scratch: Path, priors: Sequence[str], overrides: Sequence[str]
 ) -> dict[str, list[float]]:
     """The seconds of each command, for the first run and then for each kind of change."""
-    images, root = shutil.copytree(folder, scratch / "images"), scratch / "workspace"
+    images, root = scratch / "images", scratch / "workspace"
+    copies = copy_images(folder, images)
     sets = {path.name: str(path) for path in sorted(images.glob("*/"))}
-    train, test = sets.pop("train"), sets.pop("test", None)
-    files, classes = sorted(Path(train).glob("*/*")), sorted(Path(train).glob("*/"))
+    train, test = sets.pop("train", str(images / "train")), sets.pop("test", None)
+    classes = sorted(Path(train).glob("*/"))
+    files = [file for file in copies if file.parent.parent.is_relative_to(train)]
+    if len(classes) < 2 or len(files) * SHARE < 1:
+        raise PvitError(f"{folder / 'train'} needs 2 class folders and {1 / SHARE:.0f} images.")
     drawn = np.random.default_rng(0).permutation(len(files))[: 3 * round(SHARE * len(files))]
     added, removed, relabelled = ([files[n] for n in part] for part in np.split(drawn, 3))
     held_back = {file: file.rename(scratch / str(number)) for number, file in enumerate(added)}
@@ -49,8 +65,9 @@ def measure(
     for file in removed:
         file.unlink()
     times["2% removed"] = both()
-    for file in relabelled:
-        file.rename(classes[classes.index(file.parent) - 1] / f"relabelled-{file.name}")
+    for number, file in enumerate(relabelled):
+        own = classes.index(Path(train, file.relative_to(train).parts[0]))
+        file.rename(classes[own - 1] / f"relabelled-{number}-{file.name}")
     return times | {"2% relabelled": both()}
 
 
@@ -62,8 +79,6 @@ def main(
     overrides: Overrides = None,
 ) -> None:
     """Change a copy of the images in three ways, and time both commands after each."""
-    if not (folder / "train").is_dir():
-        raise typer.BadParameter(f"{folder} has no folder `train`.")
     with tempfile.TemporaryDirectory() as scratch:
         times = measure(folder, Path(scratch), prior or (), overrides or ())
     first = sum(times["the first run"])
@@ -75,4 +90,4 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_command(main)

@@ -6,9 +6,9 @@ Each workspace must have run up to `score`. Nothing is written.
 from pathlib import Path
 
 import numpy as np
-import typer
 from scipy.special import expit
 
+from benchmarks.harness import run_command
 from pipeline.tables import print_table
 from pvit.errors import PvitError
 from pvit.metrics import auroc
@@ -47,4 +47,4 @@ def main(workspaces: list[Path]) -> None:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_command(main)

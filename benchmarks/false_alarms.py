@@ -12,6 +12,7 @@ import numpy as np
 import typer
 
 import pvit
+from benchmarks.harness import run_command
 from pipeline.tables import print_table
 from stages import bundle, pack, params, priors, score, train
 from stores.shards import SourceManifest
@@ -72,4 +73,4 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_command(main)

@@ -13,6 +13,7 @@ import torch
 import typer
 from PIL import Image
 
+from benchmarks.harness import run_command
 from pipeline.tables import print_table
 from pvit.combination import Combination
 from pvit.detectors import create
@@ -64,7 +65,7 @@ def features_of(network: Network, images: Sequence[Image.Image], frame: Frame) -
 
 
 def held_out_auroc(features: np.ndarray, labels: np.ndarray, seed: int) -> float:
-    """Of the default sum of detectors, with the classes and rows split by `seed`."""
+    """Of a sum of three detectors, with the classes and rows split by `seed`."""
     random, count = np.random.default_rng(seed), labels.max() + 1
     known = np.sort(random.permutation(count)[round(count / 3) :])
     rows = [random.permutation(np.flatnonzero(labels == label)) for label in known]
@@ -133,4 +134,4 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_command(main)

@@ -16,8 +16,7 @@ import torch
 import typer
 
 import pvit
-from benchmarks.harness import Options, write_photos, write_weights
-from pvit.errors import PvitError
+from benchmarks.harness import Options, run_command, write_photos, write_weights
 from pvit.hardware import Hardware
 
 CHECKOUT = Path(__file__).parents[1]
@@ -82,7 +81,4 @@ def _python(deadline: float, module: str, *arguments: str) -> tuple[str, str]:
 
 
 if __name__ == "__main__":
-    try:
-        typer.run(main)
-    except PvitError as error:
-        sys.exit(f"Error: {error}")
+    run_command(main)

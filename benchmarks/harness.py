@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+import typer
 from PIL import Image
 from safetensors.torch import save_file
 from sklearn.datasets import load_sample_images
 
+from pvit.errors import PvitError
 from pvit.hardware import Hardware
 from pvit.prefetch import prefetch
 
@@ -53,6 +55,14 @@ class Options:
 
     def count(self, at_scale_one: int) -> int:
         return max(1, round(self.scale * at_scale_one))
+
+
+def run_command(main: Callable[..., None]) -> None:
+    """Call `main` with the command line's arguments. A user's fault gives no traceback."""
+    try:
+        typer.run(main)
+    except PvitError as error:
+        sys.exit(f"Error: {error}")
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -71,7 +71,7 @@ def score_generated_stores(scale: float) -> None:
     sizes = ROWS | {"train": max(2 * CLASSES, round(scale * ROWS["train"]))}
     splits = {name: Split(name, classes, [], rows, CHUNK, name) for name, rows in sizes.items()}
     data = {"id": {"train": "train"}, "ood": {"far": "far"}}
-    config = params.validate({"data": data, "train": {"epochs": 0}}, Path())
+    config = params.validate({"data": data, "effort": "low", "train": {"epochs": 0}}, Path())
     centres = torch.randn(CLASSES, WIDTH, generator=torch.manual_seed(0))
     head = Head(centres / 40, torch.zeros(CLASSES))
     style = Preprocessing(size=1, resize=1, interpolation="box", mean=(0, 0, 0), std=(1, 1, 1))

@@ -13,6 +13,7 @@ import torch
 import typer
 
 from benchmarks.framing import features_of
+from benchmarks.harness import run_command
 from pipeline.tables import print_table
 from pvit.detectors import create
 from pvit.fitting.auto import ONE_CLASS_SUM, choose
@@ -100,4 +101,4 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_command(main)

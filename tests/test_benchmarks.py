@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 import typer
 
-from benchmarks import gpu, precision, profile
-from benchmarks.harness import Options
+from benchmarks import changes, gpu, memory, precision, profile
+from benchmarks.harness import Options, write_photos
+from pvit.calibration import threshold_rank
+from pvit.errors import PvitError
 from pvit.hardware import Hardware
 from stages import score
 
@@ -37,7 +39,10 @@ def test_the_precision_benchmark_starts_from_the_published_figures(
     options = Options(tmp_path, "cpu", 1, 1, bundled.workspace.bundle)
     alarms, *aurocs = islice(precision.run(options), 3)
     assert alarms[0].startswith("torch in bfloat16")
-    assert alarms[1] == pytest.approx(100 * loaded.manifest.test.alarms / 150, abs=0.7)
+    manifest, flagged = loaded.manifest, loaded.manifest.test.alarms
+    if manifest.threshold.split == "test":  # The benchmark also runs the half that set it.
+        flagged += threshold_rank(manifest.false_alarm_rate, manifest.calibration_images) - 1
+    assert alarms[1] == pytest.approx(100 * flagged / 150, abs=0.7)
     published = {
         row.ood_set: row.auroc for row in score.run(bundled).rows if row.detector == "auto"
     }
@@ -74,3 +79,34 @@ def test_the_gpu_command_prints_a_row_of_every_benchmark(capsys):
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line[:3] == "| `"]
     assert {row[0].strip("|` ") for row in rows} == set(gpu.SCALES)
     assert all(float(row[3]) > 0 for row in rows)
+
+
+def test_changes_takes_read_only_folders_with_subfolders(tmp_path, monkeypatch):
+    source, listings = tmp_path / "source", []
+    for name in ("a", "b"):
+        write_photos(source / "train" / name, 25, (16, 16), classes=5)
+        (source / "train" / name / "notes.txt").touch()
+        (source / "train" / name).chmod(0o555)
+
+    def count(command, **_):
+        if command[1] == "pack":
+            folders = sorted((tmp_path / "scratch/images/train").iterdir())
+            listings.append([len(list(folder.rglob("*.jpg"))) for folder in folders])
+
+    monkeypatch.setattr(changes, "create", lambda *_: None)
+    monkeypatch.setattr(changes, "settle", lambda *_, **__: ())
+    monkeypatch.setattr(changes.subprocess, "run", count)
+    changes.measure(source, tmp_path / "scratch", (), ())
+    assert list(map(sum, listings)) == [49, 50, 49, 49]
+    assert listings[3] != listings[2]
+    assert len(list(source.rglob("*.jpg"))) == 50
+    with pytest.raises(PvitError, match="needs 2 class folders and 50 images"):
+        changes.measure(source / "train", tmp_path / "other", (), ())
+
+
+def test_the_memory_benchmark_scores_its_generated_stores(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"ROWS": dict.fromkeys(memory.ROWS, 200), "CLASSES": 5, "WIDTH": 16}.items():
+        monkeypatch.setattr(memory, name, value)
+    memory.score_generated_stores(1)
+    assert "dinov2-s,knn,far," in (tmp_path / "results/metrics.csv").read_text()
