@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pipeline.verdicts import COLUMNS, SCAN_COLUMNS
 from pvit.bundle.format import DETECTOR_FILE
 from pvit.detector_names import DetectorName
 from pvit.errors import PvitError
@@ -17,9 +18,8 @@ from stages.config import Config
 from stores.workspace import Workspace
 
 RESULTS = ("metrics.csv", "report.html", "curves", "open-set")
-_FIRST_COLUMNS = ("path", "class", "score", "p_value", "verdict", "error")
-# Of `detect` in each release, and of `scan`
-VERDICT_COLUMNS = tuple(_FIRST_COLUMNS + ("confidence", "group")[:count] for count in range(3))
+# Of `scan`, of `detect`, and of `detect` in release 0.2.1
+VERDICT_COLUMNS = (SCAN_COLUMNS, COLUMNS, COLUMNS[:6])
 
 
 class Kind(NamedTuple):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from pvit.bundle.results import Detection
 
 COLUMNS = ("path", "class", "score", "p_value", "verdict", "error", "confidence")
+SCAN_COLUMNS = (*COLUMNS, "group")
 MAX_CLASS_WIDTH = 30
 # What a terminal would obey: control codes, line separators, and changes of writing direction.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -57,7 +58,7 @@ def _row(each: "Detection", columns: Sequence[str]) -> dict[str, Any]:
 def write_verdicts(
     stream: TextIO, suffix: str, results: Iterable["Detection"], grouped: bool
 ) -> None:
-    columns = (*COLUMNS, "group") if grouped else COLUMNS
+    columns = SCAN_COLUMNS if grouped else COLUMNS
     rows = (_row(each, columns) for each in results)
     if suffix.lower() == ".csv":
         stream_csv(stream, columns, rows)

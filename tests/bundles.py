@@ -46,6 +46,12 @@ def paths_of(config, split):
     return Catalog(config).store(Catalog(config).guide, split).column("paths").tolist()
 
 
+def threshold_paths(config, loaded):
+    threshold = loaded.manifest.threshold
+    paths = paths_of(config, threshold.split)
+    return [paths[row] for row in threshold.rows]
+
+
 def scores_of(results):
     return [each.score for each in results]
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from bundles import bundled_copy, close, contents, load, paths_of, scores_of
+from bundles import bundled_copy, close, contents, load, paths_of, scores_of, threshold_paths
 from conftest import run_stages, shell
 from PIL import Image
 from safetensors.torch import load_file
@@ -43,9 +43,10 @@ def test_live_scores_equal_stored_scores_in_any_batch_size_and_order(bundled, lo
 
 
 def test_verdicts_follow_the_calibration_images_and_the_chosen_rate(bundled, loaded):
-    calibration = np.array(scores_of(loaded.detect(paths_of(bundled, "calibration"))))
+    known = threshold_paths(bundled, loaded)
+    calibration = np.array(scores_of(loaded.detect(known)))
     assert loaded.calibration.tolist() == close(sorted(calibration))
-    test = paths_of(bundled, "test")
+    test = [path for path in paths_of(bundled, "test") if path not in known]
     for rate in (0.3, None):
         results = loaded.detect(test, rate)
         expected = [(1 + (calibration <= r.score).sum()) / (len(calibration) + 1) for r in results]
@@ -53,8 +54,8 @@ def test_verdicts_follow_the_calibration_images_and_the_chosen_rate(bundled, loa
         unknown = [each.verdict == "unknown" for each in results]
         assert unknown == [p <= (rate or 0.05) for p in expected]
     stated = loaded.manifest.test
-    assert (stated.alarms, stated.images) == (sum(unknown), 150)
-    assert stated.low <= stated.alarms / 150 < stated.high
+    assert (stated.alarms, stated.images) == (sum(unknown), len(test))
+    assert stated.low <= stated.alarms / len(test) < stated.high
     for rate, cause in {0.001: "at least 999 calibration images", 5: "between 0 and 1"}.items():
         with pytest.raises(pvit.PvitError, match=cause):
             loaded.stream(test, rate)
@@ -194,7 +195,7 @@ def test_the_stage_needs_no_ood_set_and_skips_or_repairs(bundled, workspace, cli
         remove(path)
     code, out, _ = cli(root, "bundle")
     assert code == 0
-    assert re.search(r"on `test`: \d+ of 150, [\d.]+% \(95% interval [\d.]+% to [\d.]+%\)", out)
+    assert re.search(r"on `test`: \d+ of \d+, [\d.]+% \(95% interval [\d.]+% to [\d.]+%\)", out)
     expected = contents(bundled.workspace.bundle)
     assert contents(folder) == expected
     assert not any(bytes(root.parents[1]) in data for data in expected.values())

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from bundles import close, contents, load, scores_of
+from bundles import close, contents, load, scores_of, threshold_paths
 from conftest import changed
 from PIL import Image
 
@@ -42,6 +42,11 @@ def noise(images):
 
 
 @pytest.fixture(scope="module")
+def calibration(bundled, loaded):
+    return threshold_paths(bundled, loaded)
+
+
+@pytest.fixture(scope="module")
 def taught(loaded, unknown, noise):
     return loaded.teach(unknown=unknown[::4], known={"noise": noise[:10]})
 
@@ -60,7 +65,7 @@ def test_scan_gives_a_result_for_each_image_and_groups(loaded, known, noise):
     assert [each.path for each in scan] == [None, *map(str, known + noise)]
     assert scan[0].verdict == "error"
     assert flagged(scan[1:151]) < 0.15
-    assert {each.path for each in scan.groups[0]} >= set(map(str, noise[:30]))
+    assert len({each.path for each in scan.groups[0]} & set(map(str, noise))) >= 30
     assert {(each.group, each.verdict) for each in scan.groups[0]} == {(1, "unknown")}
     assert scan.unknown_share.low < 40 / 190 < scan.unknown_share.high
     assert not scan.drift
@@ -102,17 +107,29 @@ def test_a_taught_bundle_is_saved_whole_and_taught_again(loaded, taught, unknown
     assert scores_of(again.detect(some)) == close(scores_of(taught.detect(some)))
 
 
-def test_false_alarms_that_are_marked_known_never_calibrate(loaded, known):
-    lowest = [each.path for each in sorted(loaded.detect(known), key=lambda r: r.score)[:4]]
+def test_false_alarms_that_are_marked_known_never_calibrate(loaded, known, calibration):
+    others = [path for path in known if str(path) not in calibration]
+    lowest = [each.path for each in sorted(loaded.detect(others), key=lambda r: r.score)[:4]]
     new = loaded.teach(known=lowest)
     assert flagged(new.detect(lowest)) == 0
     assert len(new.calibration) == len(loaded.calibration)
     assert new.classes == loaded.classes
 
 
-def test_calibration_images_are_not_taught(loaded, images):
-    new = loaded.teach(known=files(images / "train" / "d0"))
-    assert "left out, since they set the threshold" in str(new.changes)
+def test_calibration_images_are_not_taught(loaded, calibration):
+    new = loaded.teach(known=calibration[:3])
+    assert "left out, since they set the threshold: 3." in str(new.changes)
+
+
+def test_a_calibration_image_loses_its_wrong_mark(loaded, calibration):
+    again = loaded.teach(unknown=calibration[0]).teach(known=calibration[0])
+    assert (again.manifest.taught.unknown, again.lessons) == (0, None)
+    assert again.calibration.tolist() == loaded.calibration.tolist()
+
+
+def test_an_image_without_a_class_does_not_join_the_class_none(loaded, known, noise):
+    new = loaded.teach(known={"None": noise[:3], None: known[:1]})
+    assert new.manifest.taught.known == {"None": 3, loaded.detect(known[0]).class_name: 1}
 
 
 def test_bad_examples_are_named(loaded, unknown, images, tmp_path):

@@ -68,6 +68,9 @@ def test_a_taught_bundle_finds_its_workspace(page_of, bundled, loaded, images, t
     loaded.teach(known={"new": sorted((images / "digits").iterdir())[:5]}).save(tmp_path / "new")
     arguments = ("detect", images / "noise/0.png", "--workspace", bundled.workspace.root)
     assert pictures(page_of(*arguments, bundle="new")[0]) == [1, 1, 3]
+    root = shutil.copytree(bundled.workspace.root, tmp_path / "workspace")
+    inside = shutil.move(tmp_path / "new", root)
+    assert pictures(page_of(*arguments[:2], bundle=inside)[0]) == [1, 1, 3]
 
 
 def test_training_images_that_do_not_match(page_of, cli, bundled, images, tmp_path):

@@ -84,23 +84,24 @@ class Scanner:
         self.known = self.reference = Points(self.space(known.features).half(), known.labels)
         self.copies = copy_cosine(self.known.rows)
         self.wanted = 0
-        """How many calibration images it takes to judge a batch together, if there are fewer."""
+        """If the calibration rows are too few to judge a batch together: how many `calibrate`
+        would need."""
         # Beside training rows from another source, all of a batch would look new.
-        if settings.split_calibration and not kept.same_source:
-            classes = len(known.labels.unique())
-            least = 2 * max(MIN_REFERENCE, MIN_REFERENCE_A_CLASS * classes, needed(rate))
-            if len(calibration) < least:
-                self.wanted = least
-            else:
-                order = torch.randperm(len(calibration), generator=torch.Generator().manual_seed(0))
-                half, calibration = map(
-                    calibration.take, order.tensor_split([min(len(order) // 2, MAX_KNOWN_ROWS)])
-                )
-                self.reference = Points(self.space(half.features).half(), half.labels)
-                self.copies = max(self.copies, copy_cosine(self.reference.rows))
-                self.settings = replace(
-                    settings, hinge=settings.split_hinge, evidence=settings.split_evidence
-                )
+        split = settings.split_calibration and not kept.same_source
+        classes = len(known.labels.unique())
+        least = 2 * max(MIN_REFERENCE, MIN_REFERENCE_A_CLASS * classes, needed(rate))
+        if len(calibration) < (least if split else needed(rate)):
+            self.wanted = least
+        elif split:
+            order = torch.randperm(len(calibration), generator=torch.Generator().manual_seed(0))
+            half, calibration = map(
+                calibration.take, order.tensor_split([min(len(order) // 2, MAX_KNOWN_ROWS)])
+            )
+            self.reference = Points(self.space(half.features).half(), half.labels)
+            self.copies = max(self.copies, copy_cosine(self.reference.rows))
+            self.settings = replace(
+                settings, hinge=settings.split_hinge, evidence=settings.split_evidence
+            )
         self.calibration = self.judge(calibration)
 
     def judge(self, rows: FeatureRows) -> Judged:

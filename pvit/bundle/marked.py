@@ -20,10 +20,10 @@ class Marked(NamedTuple):
 
 def read_marked(unknown: Any, known: Any, labels: Any, classes: list[str]) -> list[Marked]:
     """Each different image once, in the order of their digests."""
-    unknowns, knowns = _flat(unknown), list(_known(known, classes))
+    unknowns, knowns = read_unlabelled(unknown), list(_known(known, classes))
     for path in [labels] if isinstance(labels, str | os.PathLike) else labels or ():
         marks = read_marks(path, classes)
-        unknowns += _flat(marks.unknown)
+        unknowns += read_unlabelled(marks.unknown)
         knowns += _known(marks.known, classes)
     knowns = [e._replace(label=e.label and same_class(str(e.label), classes)) for e in knowns]
     marked: dict[str, Marked] = {}
@@ -57,29 +57,29 @@ def _listed(images: Any) -> list[Any]:
     return listed
 
 
-def _flat(images: Any, label: str | None = None) -> list[Example]:
-    """All with one label, whatever folders they lie in."""
+def read_unlabelled(images: Any) -> list[Example]:
+    """Images and folders of them, whose subfolders name no classes."""
     found = []
     for each in _listed(images):
         inside = list(each_image(each)) if is_folder(each) else [each]
         if not inside:
             raise PvitError(f"There are no images in {each}.")
         found += inside
-    return [item._replace(label=label) for item in read_examples(found).items] if found else []
+    return read_examples(found).items if found else []
 
 
 def _known(known: Any, classes: list[str]) -> Iterator[Example]:
     if isinstance(known, Mapping):
         for label, images in known.items():
             name = class_name(label.strip()) or None if isinstance(label, str) else label
-            yield from _by_name(_flat(images, name), classes)
+            yield from _by_name([e._replace(label=name) for e in read_unlabelled(images)], classes)
     elif isinstance(known, tuple) and len(known) == 2 and not _is_source(known[1]):
         yield from _by_name(read_examples(*known).items, classes)
     else:
         listed, depth = _listed(known), 1 + max(name.count("/") for name in classes)
         for folder in filter(is_folder, listed):
             yield from read_examples(folder, class_depth=depth).items
-        yield from _flat([each for each in listed if not is_folder(each)])
+        yield from read_unlabelled([each for each in listed if not is_folder(each)])
 
 
 def _is_source(value: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 from pvit.bundle.batch import Judged, Scanner, Share, discovery_level, unknown_share
 from pvit.bundle.kinds import find_kinds
 from pvit.bundle.results import Detection
+from pvit.calibration import p_values
 from pvit.errors import PvitError
 
 if TYPE_CHECKING:
@@ -85,7 +86,8 @@ def scan(
 ) -> Scan:
     check_rates(false_alarm_rate, false_discovery_rate)
     rate = bundle.rate(false_alarm_rate)
-    scanner = Scanner(bundle.require_rows("scan"), bundle.lessons, rate=rate)
+    kept = bundle.require_rows("scan")
+    scanner = Scanner(kept, bundle.lessons, rate=rate)
     results: list[Detection] = []
 
     def parts() -> Iterator[Judged]:
@@ -98,6 +100,9 @@ def scan(
         note = "No image could be read." if results else "There are no images."
         return Scan(results, [], unknown_share(torch.empty(0), count), False, [note])
     scores, p, drift = scanner.score(batch)
+    # Scores that stay as they were can also be ranked among calibration images that have no rows.
+    if len(kept.calibration) < len(bundle.calibration) and scores.equal(batch.scores):
+        p, count = p_values(bundle.calibration, scores), len(bundle.calibration)
     flagged = p <= (discovery_level(p, false_discovery_rate) if false_discovery_rate else rate)
     positions = flagged.nonzero()[:, 0]
     kinds = [positions[kind].tolist() for kind in find_kinds(batch.rows[flagged], scanner.known)]
@@ -116,8 +121,9 @@ def scan(
     notes = [DRIFT] if drift else [MOSTLY_UNKNOWN] if share.low > 0.6 else []
     if scanner.wanted:
         notes.append(
-            f"Each image was judged by itself: {count:,} calibration images from another source "
-            f"than the training images are too few. Run `calibrate` on at least {scanner.wanted:,}."
+            "Each image was judged by itself, since the bundle holds the features of only "
+            f"{len(kept.calibration):,} calibration images. To judge a batch together, run "
+            f"`calibrate` on at least {scanner.wanted:,}."
         )
     if false_discovery_rate and not flagged.any():
         notes += _too_few(len(p), count, false_discovery_rate)

@@ -10,14 +10,15 @@ from torch import Tensor
 from pvit.bundle.format import FalseAlarms, Taught
 from pvit.bundle.kernel import BLOCK_ROWS, Space
 from pvit.bundle.lessons import answer, fit_lessons
-from pvit.bundle.marked import read_marked
+from pvit.bundle.marked import read_marked, read_unlabelled
 from pvit.bundle.rows import MAX_CALIBRATION_ROWS, UNKNOWN, FeatureRows, Kept, row_limit
 from pvit.bundle.writing import Contents
 from pvit.calibration import needed, p_values
 from pvit.errors import PvitError
 from pvit.files import fingerprint
 from pvit.fitting.cut import Known, group_images, new_rows
-from pvit.fitting.examples import Example, read_examples
+from pvit.fitting.examples import Example, Label, read_examples
+from pvit.inputs import is_folder
 from pvit.names import KNOWN, check_spellings
 from pvit.progress import progress
 
@@ -55,10 +56,10 @@ def teach(bundle: "Bundle", unknown: Any, known: Any, labels: Any) -> "Bundle":
     named = {str(each.example.label) for each in marked if each.example.label is not None}
     classes = bundle.classes + (added := sorted(named - set(bundle.classes)))
     check_spellings(added, "the examples")
-    positions = {name: number for number, name in enumerate(classes)}
+    positions: dict[Label | None, int] = {name: number for number, name in enumerate(classes)}
     # A known image without a class keeps the one that the bundle gives it.
     marks = [
-        UNKNOWN if each.is_unknown else positions.get(str(each.example.label), own)
+        UNKNOWN if each.is_unknown else positions.get(each.example.label, own)
         for each, own in zip(marked, _answers(bundle, rows)[1].tolist(), strict=True)
     ]
     new = replace(rows, labels=torch.tensor(marks))
@@ -72,7 +73,7 @@ def teach(bundle: "Bundle", unknown: Any, known: Any, labels: Any) -> "Bundle":
         )
     if seen := int((_matches(kept, rows, kept.known) & (new.labels == UNKNOWN)).sum()):
         notes.append(f"Unknown examples that are training images: {seen:,}. Check those marks.")
-    examples = _merged(kept.examples, new.take(used))
+    examples = _merged(kept.examples, new, used)
     counts = examples.labels[examples.labels != UNKNOWN].bincount(minlength=len(classes)).tolist()
     taught = Taught(
         unknown=int((examples.labels == UNKNOWN).sum()),
@@ -90,13 +91,19 @@ def teach(bundle: "Bundle", unknown: Any, known: Any, labels: Any) -> "Bundle":
             f"Examples that still get the other verdict: {len(against):,}, such as "
             f"{marked[int(against[0])].example.name}. Check those marks, or give more like them."
         )
+    if len(result.calibration) < len(bundle.calibration):
+        notes.append(
+            f"The threshold now comes from {len(result.calibration):,} of the "
+            f"{len(bundle.calibration):,} calibration images. To use more, run `calibrate`."
+        )
     result.changes = Changes(flagged, notes)
     return result
 
 
 @torch.no_grad()
 def calibrate(bundle: "Bundle", images: Any) -> "Bundle":
-    items, kept = read_examples(images).items, bundle.kept
+    kept = bundle.kept
+    items = read_unlabelled(images) if is_folder(images) else read_examples(images).items
     items.sort(key=lambda item: item.digest)
     described = [Known(item.digest, KNOWN, None) for item in items]
     groups, _ = group_images(described, (item.load() for item in items))
@@ -152,11 +159,15 @@ def _matches(kept: Kept, rows: FeatureRows, others: FeatureRows) -> Tensor:
     return torch.cat([(block @ theirs.T).amax(dim=1) > SAME_IMAGE for block in blocks])
 
 
-def _merged(old: FeatureRows, new: FeatureRows) -> FeatureRows:
-    """An image keeps its latest mark. The order is the digests', whatever the order of teaching."""
+def _merged(old: FeatureRows, new: FeatureRows, used: Tensor) -> FeatureRows:
+    """Each image with its latest mark. A new row that is not `used` still cancels an old mark.
+
+    The order is the digests', whatever the order of teaching.
+    """
     both = FeatureRows.concatenate([old, replace(new, scores=None)])
     latest = {name: row for row, name in enumerate(both.names or ())}
-    return both.take(torch.tensor([latest[name] for name in sorted(latest)], dtype=torch.long))
+    rows = torch.tensor([latest[name] for name in sorted(latest)])
+    return both.take(rows[torch.cat([torch.ones(len(old), dtype=torch.bool), used])[rows]])
 
 
 def _updated(

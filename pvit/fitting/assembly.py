@@ -34,7 +34,7 @@ def assemble(
     guided = {term.network for term, each in pairs if each.needs_prior}
     specs = {name: rows.networks[name].spec for name in choice.networks}
     priors = [s.prior for name, s in specs.items() if s.prior and (s.token or name in guided)]
-    kept = keep_rows(rows, choice, result.threshold, scores[result.threshold.split], names)
+    kept = keep_rows(rows, choice, result.threshold, scores, names)
     manifest = BundleManifest(
         fingerprint=fingerprint,
         choice=choice.without_paths(),

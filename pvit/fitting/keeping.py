@@ -1,7 +1,7 @@
 """Pick the training and calibration rows whose features a bundle keeps."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 import numpy as np
@@ -22,9 +22,13 @@ from pvit.terms import Choice
 
 
 def keep_rows(
-    rows: Rows, choice: Choice, threshold: Threshold, scores: np.ndarray, names: Sequence[str] = ()
+    rows: Rows,
+    choice: Choice,
+    threshold: Threshold,
+    scores: Mapping[str, np.ndarray],
+    names: Sequence[str] = (),
 ) -> Kept:
-    """`scores` are of the threshold's whole split, and `names` of the whole of `train`."""
+    """`scores` are of whole splits, and `names` of the whole of `train`."""
     width = sum(rows.networks[name].head.weight.shape[1] for name in choice.networks)
 
     def read(split: str, wanted: np.ndarray) -> tuple[dict[str, torch.Tensor], Outputs]:
@@ -37,11 +41,18 @@ def keep_rows(
     features, outputs = read("train", sample)
     shown = [names[row] if len(names) else f"image {row}" for row in sample]
     known = FeatureRows(features, outputs.arrays()["labels"].long(), shown)
+
+    def scored(split: str, wanted: np.ndarray) -> FeatureRows:
+        features, outputs = read(split, wanted := np.sort(wanted))
+        own = torch.from_numpy(scores[split][wanted])
+        return FeatureRows(features, outputs.logits.argmax(dim=1), scores=own)
+
     drawn = np.random.default_rng(0).permutation(threshold.rows)
-    sample = np.sort(drawn[: row_limit(MAX_CALIBRATION_ROWS, width)])
-    features, outputs = read(threshold.split, sample)
-    answers, own_scores = outputs.logits.argmax(dim=1), torch.from_numpy(scores[sample])
-    calibration = FeatureRows(features, answers, scores=own_scores)
+    calibration = scored(threshold.split, drawn[: row_limit(MAX_CALIBRATION_ROWS, width)])
+    if choice.pooled and threshold.split == "calibration":
+        # `train` set the threshold too, but `scan` and `teach` fit on its rows.
+        val = scored("val", rows.splits["val"].counted)
+        calibration = FeatureRows.concatenate([calibration, val])
     same_source = threshold.split == "calibration" and not rows.val_was_seen
     return Kept(known, calibration, known.take(np.empty(0, int)), same_source)
 

@@ -24,8 +24,8 @@ def find_training(
     bundle; the one that the bundle lies in; the features that the bundle holds."""
     if train:
         return Training.of(bundle, train)
-    root = workspace or folder.resolve().parent.parent
-    if workspace or (root / params.PARAMS_FILE).is_file():
+    above = (each for each in folder.resolve().parents if (each / params.PARAMS_FILE).is_file())
+    if root := workspace or next(above, None):
         try:
             return _in_workspace(bundle, folder, root)
         except PvitError as error:
