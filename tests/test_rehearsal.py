@@ -159,7 +159,7 @@ def test_the_bundle_the_report_and_the_metrics_say_what_to_expect(rehearsed, tmp
     sentence = expected.sentence(0.05)
     assert sentence in repr(pvit.load(config.workspace.bundle))
     assert sentence in report.run(config).read_text(encoding="utf-8")
-    assert sentence in cli(root, "bundle")[0]
+    assert sentence in cli(root, "bundle")[1]
     headline = json.loads((root / "results/metrics.json").read_text())["expected_catch"]
     assert headline["rate"] == pytest.approx(100 * expected.mean[2], abs=0.06)
     assert not list(config.workspace.bundle.rglob("rehearsal*"))
