@@ -145,7 +145,7 @@ def settle(
     used = set(chain.from_iterable(config.source_paths.values()))
     fetch = [name for name in DATASETS if f"datasets/{name}.tar" in used]
     # DVC does not notice a new order of the priors, so the first is named.
-    several = len(config.priors) > 1 and not config.optional_priors
+    several = len(config.required_priors) > 1 and not config.optional_priors
     guide = config.train.prior or (config.required_priors[0] if several else None)
     derived = {"data": {"fetch": fetch}, "train": {"prior": guide}}
     derived |= _locate_detectors(config, root)

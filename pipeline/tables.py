@@ -74,8 +74,8 @@ def print_comparison(comparison: Comparison, first: Path, second: Path) -> None:
 def print_bundle(manifest: BundleManifest, folder: Path) -> None:
     rate, threshold, choice = manifest.false_alarm_rate, manifest.threshold, manifest.choice
     print(f"{folder}: {choice.formula}")
-    if choice.expected:
-        print(choice.expected.sentence(rate))
+    if manifest.expectation:
+        print(manifest.expectation)
     if threshold and threshold.reason:
         print(threshold.reason)
     print(f"Calibrated on {manifest.calibration_images:,} images for {100 * rate:g}% false alarms.")

@@ -79,8 +79,14 @@ class Expected(Record):
         )
         return mean, min(low, mean), max(high, mean)
 
-    def sentence(self, rate: float) -> str:
+    def sentence(self, rate: float, same_source: bool = True) -> str:
+        """`same_source` is whether the threshold's images are like the training images."""
         mean, low, high = self.at(rate)
+        if not same_source:
+            return (
+                f"Among the training images it caught {mean:.0%} of a new class. Expect less, and "
+                "maybe far less, since the images that set the threshold are from another source."
+            )
         return (
             f"Expect it to catch about {mean:.0%} of the images of a new class like yours: "
             f"{low:.0%} to {high:.0%}, depending on the class."

@@ -357,17 +357,20 @@ class Config(Section):
 
     @property
     def required_priors(self) -> list[str]:
-        """Those with no `try_at`, and those that another setting names."""
-        text = self.bundle.detector
-        named = [] if text == "auto" else [name for name, _ in parse_sum(text, self.networks)]
-        named += [self.train.prior or "", self.train.trunk]
-        return [name for name, prior in self.priors.items() if not prior.try_at or name in named]
+        return [name for name, prior in self.priors.items() if not prior.try_at]
 
     @property
     def optional_priors(self) -> list[str]:
         """Those that may be tried. Which of them are depends on the level of `effort`."""
         tries = self.has_train and self.effort != "low"
-        return [name for name in self.priors if tries and name not in self.required_priors]
+        return [name for name, prior in self.priors.items() if tries and prior.try_at]
+
+    @property
+    def named_networks(self) -> list[str]:
+        """Those that other settings name. A prior among them is used, whether or not it helps."""
+        text = self.bundle.detector
+        named = [] if text == "auto" else [name for name, _ in parse_sum(text, self.networks)]
+        return [*named, self.train.prior or "", self.train.trunk]
 
     @property
     def networks(self) -> list[str]:

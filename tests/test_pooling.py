@@ -13,8 +13,9 @@ from pvit.fitting.auto import choose
 from pvit.fitting.cut import Known
 from pvit.fitting.fitter import Fitter
 from pvit.fitting.in_memory import Part, cut_parts, head_for, outputs_by_split
-from pvit.fitting.rows import NetworkRows, Rows
+from pvit.fitting.rows import NetworkRows, Rows, SplitRows
 from pvit.fitting.splits import Splitter
+from pvit.fitting.threshold import calibrate
 from pvit.networks.spec import NetworkSpec
 from stages import bundle, score
 from stages.common.catalog import Catalog
@@ -49,6 +50,15 @@ def false_alarms(groups, copies, seed):
 def test_the_rate_holds_on_new_images(groups, copies):
     rates = [false_alarms(groups, copies, seed) for seed in range(20)]
     assert 0.03 < np.mean(rates) < 0.06
+
+
+def test_tiny_classes_do_not_take_up_the_false_alarms():
+    labels = {"train": [0] * 90 + [1, 1, 2, 3, 4, 5, 6, 6], "val": [0] * 9, "calibration": [0] * 20}
+    splits = {n: SplitRows(np.array(own), np.arange(len(own))) for n, own in labels.items()}
+    splits["test"] = SplitRows(np.arange(0), np.arange(0))
+    scores = {name: np.where(own.labels > 0, -9.0, 1.0) for name, own in splits.items()}
+    result = calibrate(Rows(list("abcdefg"), splits, {}, ""), scores, 0.05, seed=0)
+    assert result.scores.tolist() == [1.0] * 119
 
 
 def test_a_small_workspace_pools_unless_a_share_is_set(new_workspace, tmp_path):

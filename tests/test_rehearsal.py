@@ -104,6 +104,13 @@ def test_the_expected_catch_is_the_mean_and_the_spread_of_the_classes():
     assert expected.at(0.05) == pytest.approx((0.625, 0.325, 0.925))
     assert expected.at(0.1)[0] == pytest.approx(0.875)
     assert "about 62% of the images" in expected.sentence(0.05)
+    assert "62% of a new class. Expect less" in expected.sentence(0.05, same_source=False)
+
+
+def test_four_known_images_promise_little_at_a_rate_of_five_percent():
+    fold = FoldScores(np.arange(4.0), np.full(6, -1.0), np.empty(0))
+    expected = weights.expect([fold], [np.zeros(6)])
+    assert [expected.at(rate)[0] for rate in (0.05, 0.2)] == pytest.approx([0.25, 1])
 
 
 def test_only_a_prior_that_helps_is_selected():
@@ -155,8 +162,9 @@ def test_the_best_prior_guides_a_pvit_that_starts_from_the_first(rehearsed):
 def test_the_bundle_the_report_and_the_metrics_say_what_to_expect(rehearsed, tmp_path, cli):
     root = shutil.copytree(rehearsed.workspace.root, tmp_path / "w")
     config = rehearsed.at(root)
-    expected = bundle.run(config).choice.expected
-    sentence = expected.sentence(0.05)
+    manifest = bundle.run(config)
+    expected, sentence = manifest.choice.expected, manifest.expectation
+    assert f"{expected.mean[2]:.0%}" in sentence
     assert sentence in repr(pvit.load(config.workspace.bundle))
     assert sentence in report.run(config).read_text(encoding="utf-8")
     assert sentence in cli(root, "bundle")[1]
@@ -180,6 +188,10 @@ def test_a_prior_that_loses_runs_only_on_the_sample(
     named = changed(config, "bundle.detector=blind/knn")
     priors.run(named)
     assert Catalog(named).priors == ["tiny", "blind"]
+
+
+def test_naming_a_selected_prior_outdates_nothing(rehearsed):
+    assert Catalog(changed(rehearsed, "bundle.detector=tiny/knn")).has_store("pvit", "test")
 
 
 def test_a_prior_that_cannot_be_loaded_names_the_way_out(rehearsed, tmp_path):

@@ -111,8 +111,7 @@ class Bundle:
     def __repr__(self) -> str:
         manifest = self.manifest
         taught = f"; {manifest.taught}" if manifest.taught else ""
-        expected = manifest.choice.expected
-        catch = f" {expected.sentence(manifest.false_alarm_rate)}" if expected else ""
+        catch = f" {manifest.expectation}" if manifest.expectation else ""
         return (
             f"Bundle({len(self.classes):,} classes; {manifest.choice.formula}; calibrated on "
             f"{manifest.calibration_images:,} images for {100 * manifest.false_alarm_rate:g}% "

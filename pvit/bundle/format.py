@@ -108,6 +108,14 @@ class BundleManifest(Manifest):
         return self
 
     @property
+    def expectation(self) -> str | None:
+        """What share of a new class it should catch, in a sentence. Teaching outdates that."""
+        if self.choice.expected is None or self.taught:
+            return None
+        same_source = self.threshold is not None and self.threshold.split == "calibration"
+        return self.choice.expected.sentence(self.false_alarm_rate, same_source)
+
+    @property
     def folders(self) -> dict[str, Path]:
         """Each network's folder, relative to the bundle."""
         return {name: network_folder(Path(), number) for number, name in enumerate(self.networks)}

@@ -38,12 +38,16 @@ class KernelRidge(Detector):
         self.require(ridge >= 0.01, "ridge must be at least 0.01")
         self.gamma, self.ridge = gamma, ridge
 
+    @staticmethod
+    def max_classes() -> int:
+        return Landmarks.ROWS // MIN_CLASS_ROWS
+
     def learn(self, reference: Reference) -> dict[str, Tensor]:
         sample = reference[Landmarks]
         if sample.unlabelled:
             raise Unsuitable(f"{self.name} needs a label for every training row.")
         if sample.share < MIN_CLASS_ROWS:
-            raise Unsuitable(f"{self.name} suits at most {sample.ROWS // MIN_CLASS_ROWS} classes.")
+            raise Unsuitable(f"{self.name} suits at most {self.max_classes()} classes.")
         centre, labels = sample.features.mean(0), sample.labels.unique(return_inverse=True)[1]
         rows, targets = unit(sample.features - centre), F.one_hot(labels).float()
         means = targets.T @ rows / targets.sum(0)[:, None]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from pvit.detectors.kernel import KernelRidge
 from pvit.errors import PvitError
 from pvit.fitting.fitter import Fitter
 from pvit.fitting.folds import Fold, make_folds
@@ -69,6 +70,8 @@ def _weigh(fitter: Fitter, seed: int) -> tuple[Weights, bool, Expected | None, s
             scores[name] = score_folds(play_frozen(network, folds, rows.classes))
         elif network.rehearsed:
             scores[name] = network.rehearsed
+    if len(rows.classes) > KernelRidge.max_classes():  # It suited the folds, which have fewer.
+        scores = {n: {d: own[d] for d in own if d != KernelRidge.name} for n, own in scores.items()}
     tuned, notes = {}, []
     for name in (name for name in rows.networks if name not in rows.priors):
         if name not in scores and (objection := _objection(fitter, name)):

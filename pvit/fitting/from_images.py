@@ -141,8 +141,8 @@ def fit(
     paths = [items[row].name for row in parts["train"].members]
     shown = relative_names(paths, [str(images)] if is_folder(images) else [])
     contents = assemble(fitter, choice, false_alarm_rate, seed, names=shown)
-    if choice.expected:
-        log.info(choice.expected.sentence(false_alarm_rate))
+    if expectation := contents.manifest.expectation:
+        log.info(expectation)
     if choice.rare:
         log.warning(choice.rare)
     return Bundle(contents, {n: networks[n] for n in contents.manifest.networks}, hardware)

@@ -9,6 +9,7 @@ from pvit.bundle.format import FalseAlarms, Threshold
 from pvit.calibration import check_rate, excess_p_value, is_flagged, needed
 from pvit.errors import PvitError
 from pvit.fitting.rows import Rows
+from pvit.fitting.splits import TINY_CLASS
 
 KNOWN_SPLITS = ("calibration", "test")
 POOLED_SPLITS = ("train", "val", "calibration")
@@ -66,7 +67,7 @@ def calibrate(rows: Rows, scores: Mapping[str, np.ndarray], rate: float, seed: i
     calibration, test = map(scored, KNOWN_SPLITS)
     own_rows, is_pooled = calibration.rows.tolist(), "train" in scores
     if is_pooled:
-        calibration = Scored(*map(np.concatenate, zip(*map(scored, POOLED_SPLITS), strict=True)))
+        calibration = _pooled(*map(scored, POOLED_SPLITS))
     check_rate(rate, len(calibration.rows))
     flagged = is_flagged(calibration.scores, test.scores, rate)
     chance = _chance(calibration, test, flagged, rate) if rows.separate_test else 1.0
@@ -97,6 +98,16 @@ def calibrate(rows: Rows, scores: Mapping[str, np.ndarray], rate: float, seed: i
     return Calibrated(
         threshold, np.sort(calibration.scores), FalseAlarms.of(flagged), by_class, refusal
     )
+
+
+def _pooled(train: Scored, *others: Scored) -> Scored:
+    """A tiny class's training images are left out, as a split would leave them in `train`.
+
+    A fit without one of them hardly knows its class, so they would take up all the false alarms.
+    """
+    sizes = np.bincount(np.concatenate([part.labels for part in (train, *others)]))
+    parts = (train.take(sizes[train.labels] > TINY_CLASS), *others)
+    return Scored(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _chance(calibration: Scored, test: Scored, flagged: np.ndarray, rate: float) -> float:

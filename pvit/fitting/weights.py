@@ -78,8 +78,10 @@ def expect(folds: Sequence[FoldScores], labels: Sequence[np.ndarray]) -> Expecte
     rates = np.array(Expected.RATES)
     caught = []
     for (known, unknown, _), own in zip(folds, labels, strict=True):
-        thresholds = np.quantile(known, rates, method="weibull")
-        caught += [(unknown[own == c, None] < thresholds).mean(axis=0) for c in np.unique(own)]
+        # The chance of a conformal p-value within the rate, with ties in rank broken at random.
+        below = np.searchsorted(np.sort(known), unknown, side="right")
+        chances = (rates * (len(known) + 1) - below[:, None]).clip(0, 1)
+        caught += [chances[own == label].mean(axis=0) for label in np.unique(own)]
     low, high = np.quantile(caught, [0.1, 0.9], axis=0).round(4).tolist()
     mean = np.mean(caught, axis=0).round(4).tolist()
     return Expected(classes=len(caught), mean=mean, low=low, high=high)

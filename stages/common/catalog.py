@@ -78,7 +78,7 @@ class Catalog:
         config = self.config
         priors = [(name, self.settings(name), each.try_at) for name, each in config.priors.items()]
         data = [split.fingerprint for split in self.splits(["train", "val"]).values()]
-        return fingerprint(sorted(priors), sorted(config.required_priors), config.effort, data)
+        return fingerprint(sorted(priors), config.effort, data)
 
     @cached_property
     def selection(self) -> Selection | None:
@@ -97,14 +97,15 @@ class Catalog:
     @property
     def priors(self) -> list[str]:
         """The priors that are used."""
-        return self.selection.priors if self.selection else self.config.required_priors
+        config = self.config
+        chosen = self.selection.priors if self.selection else config.required_priors
+        return [name for name in config.priors if name in (*chosen, *config.named_networks)]
 
     @property
     def guide(self) -> str:
         """The name of the prior whose logits PViT reads."""
-        return self.config.train.prior or (
-            self.selection.best if self.selection else self.priors[0]
-        )
+        best = self.selection.best if self.selection else self.config.required_priors[0]
+        return self.config.train.prior or best
 
     @property
     def trunk(self) -> str | None:

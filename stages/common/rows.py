@@ -72,8 +72,14 @@ def _network_rows(catalog: Catalog, name: str) -> NetworkRows:
         manifest.specialised,
         torch.from_numpy(saved[FAR]) if FAR in saved else None,
         None if name in config.priors else from_arrays(saved),
-        None if name in config.priors else catalog.trunk,
+        None if name in config.priors else _trunk(catalog, name),
     )
+
+
+def _trunk(catalog: Catalog, name: str) -> str | None:
+    """None too where DINOv2-S stood in for the prior."""
+    own, trunk = catalog.manifest(name).spec.architecture, catalog.trunk
+    return trunk if trunk and catalog.manifest(trunk).spec.architecture == own else None
 
 
 def _read_store(catalog: Catalog, network: str, split: str) -> Iterator["Outputs"]:

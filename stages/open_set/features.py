@@ -18,8 +18,10 @@ class SharedFeatures:
     """No head is fitted here. Features that the workspace's stores hold are not computed again."""
 
     def __init__(self, catalog: Catalog, splits: Sequence[str]) -> None:
-        names = [*catalog.config.required_priors, *tried_priors(catalog)]
-        networks = {name: load_for_features(catalog.config, name) for name in names}
+        config = catalog.config
+        wanted = (*config.required_priors, *config.named_networks, *tried_priors(catalog))
+        names = [name for name in config.priors if name in wanted]
+        networks = {name: load_for_features(config, name) for name in names}
         for name, network in networks.items():
             if network.spec.classes:
                 log.warning(

@@ -11,13 +11,18 @@ from stages.config import Config
 def load_from_source(config: Config, name: str) -> Network:
     """The prior as its library or the user gives it, not as the workspace saved it."""
     prior, frame = config.priors[name], prior_frame(config, name)
-    return load_prior(
-        str(prior_source(config, name)),
-        config.path(prior.weights) if prior.weights else None,
-        prior.size or config.image_size,
-        "own" if frame == "auto" else frame,
-        **prior.model_dump(include={"crop", "interpolation", "mean", "std"}),
-    )
+    try:
+        return load_prior(
+            str(prior_source(config, name)),
+            config.path(prior.weights) if prior.weights else None,
+            prior.size or config.image_size,
+            "own" if frame == "auto" else frame,
+            **prior.model_dump(include={"crop", "interpolation", "mean", "std"}),
+        )
+    except PvitError as error:
+        if name not in config.optional_priors:
+            raise
+        raise PvitError(f"{error}\n{OPTIONAL_ADVICE}") from None
 
 
 def show_whole_frame(config: Config, name: str, network: Network) -> None:
@@ -28,11 +33,6 @@ def show_whole_frame(config: Config, name: str, network: Network) -> None:
 
 def load_for_features(config: Config, name: str) -> Network:
     """The prior as it is run when its head is fitted."""
-    try:
-        network = load_from_source(config, name)
-    except PvitError as error:
-        if name not in config.optional_priors:
-            raise
-        raise PvitError(f"{error}\n{OPTIONAL_ADVICE}") from None
+    network = load_from_source(config, name)
     show_whole_frame(config, name, network)
     return network

@@ -16,7 +16,7 @@ from pvit.progress import progress
 from stages.common.ranks import Ranks
 from stages.train.batches import Batches
 from stages.train.learner import DIVERGED, Learner
-from stages.train.schedule import Level, plan
+from stages.train.schedule import LIGHT, Level, plan
 from stages.train.start import Start
 from stores.checkpoints import load_checkpoint, save_checkpoint
 
@@ -34,7 +34,7 @@ def train(start: Start, level: Level, ranks: Ranks, checkpoint: Path) -> tuple[N
         catalog.config,
         plan(catalog.config.train, level, catalog.split("train").rows),
     )
-    inputs = fingerprint(catalog.inputs(name), list(schedule))
+    inputs = catalog.inputs(name) if level == LIGHT else fingerprint(catalog.inputs(name), level)
     size, epochs = schedule.batch_size, schedule.epochs
     per_epoch, steps = schedule.per_epoch, schedule.steps
     if size < ranks.size:
