@@ -78,3 +78,10 @@ def take_rows(batches: Iterable[Outputs], rows: np.ndarray) -> Outputs:
         if (start := start + len(batch)) > rows.max(initial=0):
             break
     return Outputs.concatenate(parts)
+
+
+def ranks_in_class(labels: np.ndarray) -> np.ndarray:
+    """For each row, how many earlier rows have its label."""
+    order, ranks = np.argsort(labels, kind="stable"), np.empty(len(labels), int)
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return ranks

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pvit.outputs import ranks_in_class
+
 UNKNOWN = -1
 MAX_KNOWN_ROWS = 2_000
 MAX_CALIBRATION_ROWS = 10_000
@@ -106,10 +108,7 @@ def row_limit(rows: int, width: int) -> int:
 
 def balanced(labels: np.ndarray, limit: int) -> np.ndarray:
     """The ascending positions of at most `limit` rows: the first of each class, in turns."""
-    order = np.argsort(labels, kind="stable")
-    turn = np.empty(len(labels), int)
-    turn[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return np.sort(np.argsort(turn, kind="stable")[:limit])
+    return np.sort(np.argsort(ranks_in_class(labels), kind="stable")[:limit])
 
 
 def spaced(count: int, limit: int) -> Tensor:

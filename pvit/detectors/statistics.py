@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pvit.detectors.numerics import energy, gram, unit
-from pvit.outputs import Outputs
+from pvit.outputs import Outputs, ranks_in_class
 
 
 def _groups(block: Outputs) -> Tensor:
@@ -197,9 +197,7 @@ class Landmarks(Statistic):
 
     def add(self, block: Outputs) -> None:
         groups = _groups(block)
-        ordered, order = groups.sort(stable=True)
-        earlier = torch.empty_like(groups)
-        earlier[order] = torch.arange(len(groups)).to(groups) - torch.searchsorted(ordered, ordered)
+        earlier = torch.from_numpy(ranks_in_class(groups.numpy(force=True))).to(groups)
         rows = self._counts[groups] + earlier < self.share
         self._kept.append((block.features[rows], groups[rows] - 1))
         self._counts += groups.bincount(minlength=len(self._counts))

@@ -10,7 +10,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from pvit.fitting.rare import typical_size
-from pvit.outputs import Head
+from pvit.outputs import Head, ranks_in_class
 from pvit.progress import progress
 
 # The inverse penalties to try, for centred features whose root mean square is 1.
@@ -39,10 +39,7 @@ def collect(
             MIN_CLASS_ROWS, min(max_rows, MAX_VALUES // chunk["features"].shape[1]) // classes
         )
         labels = np.asarray(chunk["labels"])
-        order = np.argsort(labels, kind="stable")
-        earlier = np.empty_like(labels)
-        earlier[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-        rows = (labels >= 0) & (counts[labels] + earlier < cap)
+        rows = (labels >= 0) & (counts[labels] + ranks_in_class(labels) < cap)
         counts += np.bincount(labels[rows], minlength=classes)
         kept.append(Sample(np.asarray(chunk["features"]), labels).take(rows))
     return Sample(*(np.concatenate(column) for column in zip(*kept, strict=True)))

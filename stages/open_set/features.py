@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from stages.common.catalog import Catalog
 from stages.common.inference import Inference
+from stages.common.priors import load_for_features, tried_priors
 from stages.common.ranks import Ranks
-from stages.priors.loading import load_for_features
-from stages.priors.selection import tried_priors
 from stores.digests import packed_digests
 from stores.parts import Parts
 
@@ -19,7 +18,7 @@ class SharedFeatures:
 
     def __init__(self, catalog: Catalog, splits: Sequence[str]) -> None:
         config = catalog.config
-        wanted = (*config.required_priors, *config.named_networks, *tried_priors(catalog))
+        wanted = (*config.required_priors, *config.named_networks, *tried_priors(config))
         names = [name for name in config.priors if name in wanted]
         networks = {name: load_for_features(config, name) for name in names}
         for name, network in networks.items():

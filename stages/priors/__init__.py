@@ -62,7 +62,7 @@ def _compute(
 ) -> None:
     """Make the `outdated` priors anew, then fill their stores and the others' `wanted` ones."""
     from stages.common.inference import Inference
-    from stages.priors.loading import load_from_source, show_whole_frame
+    from stages.common.priors import load_from_source, show_whole_frame
     from stages.priors.own_head import adopt_own_head, check_own_head, knows_classes
 
     config = catalog.config

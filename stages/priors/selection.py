@@ -7,24 +7,15 @@ from functools import partial
 import numpy as np
 import torch
 
-from pvit.effort import level_of, reaches
 from pvit.fitting.folds import make_folds
 from pvit.fitting.selection import Selected, sample_sizes, select, unrehearsed
-from pvit.hardware import Hardware
 from stages.common.catalog import Catalog
 from stages.common.inference import Inference
+from stages.common.priors import load_for_features, tried_priors
 from stages.common.ranks import Ranks
-from stages.priors.loading import load_for_features
 from stores.selection import Selection
 
 log = logging.getLogger(__name__)
-
-
-def tried_priors(catalog: Catalog) -> list[str]:
-    """The optional priors that the effort reaches on this machine."""
-    config = catalog.config
-    level = level_of(config.effort, Hardware.choose(config.runtime.device).device.type)
-    return [n for n in config.optional_priors if reaches(level, config.priors[n].try_at or "low")]
 
 
 def write_selection(catalog: Catalog, ranks: Ranks) -> None:
@@ -38,7 +29,7 @@ def write_selection(catalog: Catalog, ranks: Ranks) -> None:
 def _select(catalog: Catalog, ranks: Ranks) -> tuple[Selected, list[str]]:
     """Also gives the bodies of the priors that ran on the sample and are not used."""
     config, classes = catalog.config, catalog.split("train").classes
-    required, tried = config.required_priors, tried_priors(catalog)
+    required, tried = config.required_priors, tried_priors(config)
     if not tried:
         return Selected(required, required[0], "No optional prior is tried at this effort."), []
     splits = catalog.splits(["train", "val"])

@@ -1,7 +1,8 @@
-"""Load a prior as the settings describe it."""
+"""Load the priors as the settings describe them."""
 
-from pvit.effort import OPTIONAL_ADVICE
+from pvit.effort import OPTIONAL_ADVICE, level_of, reaches
 from pvit.errors import PvitError
+from pvit.hardware import Hardware
 from pvit.networks.network import Network
 from pvit.networks.priors import load_prior
 from stages.common.catalog import fitted_frame, prior_frame, prior_source
@@ -36,3 +37,9 @@ def load_for_features(config: Config, name: str) -> Network:
     network = load_from_source(config, name)
     show_whole_frame(config, name, network)
     return network
+
+
+def tried_priors(config: Config) -> list[str]:
+    """The optional priors that the effort reaches on this machine."""
+    level = level_of(config.effort, Hardware.choose(config.runtime.device).device.type)
+    return [n for n in config.optional_priors if reaches(level, config.priors[n].try_at or "low")]
