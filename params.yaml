@@ -194,7 +194,7 @@ train:
   networks: ["pvit"]
   # The prior whose logits PViT reads. Unset: the first, or the best in the rehearsal if some have
   # `try_at`.
-  prior: "dinov2-s"
+  prior: null
   # Where the weights start: a prior's name, `scratch`, timm/NAME, or `prior` for `train.prior` or
   # else the first. DINOv2-S stands in for a prior that is no plain timm ViT.
   trunk: "prior"

@@ -30,15 +30,17 @@ def run(options: Options) -> Iterator[tuple[str, float, float, float]]:
 
 def _figures(options: Options, catalog: Catalog, backend: str, precision: str) -> dict[str, float]:
     bundle = pvit.load(options.bundle, options.device, precision, backend=backend)
-    scores, figures = {}, {}
+    scores, figures, threshold = {}, {}, bundle.manifest.threshold
+    used = set(threshold.rows if threshold and threshold.split == "test" else ())
     for name, split in catalog.splits(scored_splits(catalog.config)).items():
         drawn = np.random.default_rng(0).permutation(split.rows)  # `test` is sorted by class.
         rows = np.sort(drawn[: options.count(MOST_ROWS)])
         results = bundle.detect(split.image(row)[2] for row in rows)
         scores[name] = np.array([result.score for result in results], float)
         if name == "test":
-            alarms = [result.verdict == "unknown" for result in results]
-            figures[f"false alarms on {len(rows)} of test"] = 100 * float(np.mean(alarms))
+            pairs = zip(rows, results, strict=True)
+            alarms = [result.verdict == "unknown" for row, result in pairs if row not in used]
+            figures[f"false alarms on {len(alarms)} of test"] = 100 * float(np.mean(alarms))
         else:
             figures[f"AUROC on {len(rows)} of {name}"] = auroc(scores["test"], scores[name])
     return figures

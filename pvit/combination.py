@@ -15,6 +15,11 @@ from pvit.terms import Choice, Term
 FLOOR = "floor"
 
 
+def under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The tensors whose keys start with `prefix`, without it."""
+    return {key.removeprefix(prefix): own for key, own in state.items() if key.startswith(prefix)}
+
+
 class Floor(nn.Module):
     """The least score of a row: `max(directions · z / ‖z‖ + offsets)` over the rare classes."""
 
@@ -81,12 +86,10 @@ class Combination(nn.Module):
     def from_state(
         cls, choice: Choice, state: Mapping[str, Tensor], factories: Factories | None = None
     ) -> Self:
-        def own(prefix: str) -> dict[str, Tensor]:
-            return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-
-        terms, floor = choice.terms, own(f"{FLOOR}/")
+        terms, floor = choice.terms, under(state, f"{FLOOR}/")
         loaded = [
-            restore(term.detector, own(f"{n}/"), factories or {}) for n, term in enumerate(terms)
+            restore(term.detector, under(state, f"{n}/"), factories or {})
+            for n, term in enumerate(terms)
         ]
         if choice.rare and floor:
             return cls(terms, loaded, Floor(**floor), choice.rare.network)

@@ -9,7 +9,6 @@ import typer
 
 from benchmarks import changes, gpu, memory, precision, profile
 from benchmarks.harness import Options, write_photos
-from pvit.calibration import threshold_rank
 from pvit.errors import PvitError
 from pvit.hardware import Hardware
 from stages import score
@@ -39,10 +38,8 @@ def test_the_precision_benchmark_starts_from_the_published_figures(
     options = Options(tmp_path, "cpu", 1, 1, bundled.workspace.bundle)
     alarms, *aurocs = islice(precision.run(options), 3)
     assert alarms[0].startswith("torch in bfloat16")
-    manifest, flagged = loaded.manifest, loaded.manifest.test.alarms
-    if manifest.threshold.split == "test":  # The benchmark also runs the half that set it.
-        flagged += threshold_rank(manifest.false_alarm_rate, manifest.calibration_images) - 1
-    assert alarms[1] == pytest.approx(100 * flagged / 150, abs=0.7)
+    measured = loaded.manifest.test
+    assert alarms[1] == pytest.approx(100 * measured.alarms / measured.images, abs=0.7)
     published = {
         row.ood_set: row.auroc for row in score.run(bundled).rows if row.detector == "auto"
     }

@@ -71,7 +71,11 @@ def test_the_bundle_fits_it_on_val(rows, loaded):
     val = val[rows.splits["val"].counted]
     top, predicted = val.logits.double().softmax(1).max(1)
     expected = platt(top.logit().numpy(), (predicted == val.labels).numpy())
-    assert loaded.manifest.confidence.model_dump() == pytest.approx(expected.model_dump(), abs=1e-4)
+    fitted = fit_confidence(rows, loaded.manifest.choice.classifier, FROM_CALIBRATION)
+    assert fitted.model_dump() == pytest.approx(expected.model_dump(), abs=1e-4)
+    manifest = loaded.manifest
+    own = fit_confidence(rows, manifest.choice.classifier, manifest.threshold)
+    assert manifest.confidence == own
 
 
 def test_only_the_test_rows_that_set_the_threshold_fit_it(rows):
@@ -96,4 +100,4 @@ def test_an_empty_test_is_not_measured(rows, loaded):
     empty = with_batches(replace(rows, splits=splits), "test", lambda _: [])
     manifest, *_ = assemble(Fitter(empty), loaded.manifest.choice, 0.05)
     assert (str(manifest.test), manifest.test_by_class) == ("not measured", {})
-    assert manifest.confidence == loaded.manifest.confidence
+    assert manifest.confidence == fit_confidence(rows, manifest.choice.classifier, FROM_CALIBRATION)

@@ -140,7 +140,7 @@ def test_frames_stay_in_one_split_and_count_once(new_workspace, tmp_path, cli):
     assert sum(map(len, paths.values())) == 300
     run_stages(config)
     manifest = bundle.run(config)
-    assert (manifest.calibration_images, manifest.test.images) == (25, 9)
+    assert (manifest.calibration_images, manifest.test.images) == (91, 9)  # Cross-fitted
     assert len({seed_of(paths["calibration"][row]) for row in manifest.threshold.rows}) == 25
     listed = (config.workspace.shards("train") / "groups.jsonl").read_text().splitlines()
     first = json.loads(listed[0])

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load, save
 from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, logsumexp, rel_entr, softmax
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import StandardScaler, normalize
 
 from pvit.detectors import (
@@ -238,6 +239,17 @@ def formula(name):
             return margins.sum(1) / (CLASSES - 1) / np.linalg.norm(centred, axis=1)
         case "nci":
             return (w[c] * normalize(centred)).sum(1) + 1e-4 * np.abs(z).sum(1)
+        case "kernel-ridge":
+            seen = normalize(train - train.mean(0))
+            means = np.stack([seen[y == k].mean(0) for k in range(CLASSES)])
+            within = np.cov((seen - means[y]).T, bias=True)
+            within += within.diagonal().mean() * np.eye(WIDTH)
+            root = np.linalg.cholesky(np.linalg.inv(within))
+            own, new = (
+                np.exp(-3 * cdist(x @ root, seen @ root, "cosine")) for x in (seen, centred)
+            )
+            ridge = KernelRidge(alpha=0.1, kernel="precomputed").fit(own, np.eye(CLASSES)[y])
+            return ridge.predict(new).max(1)
     raise AssertionError(f"Add the formula of {name} here.")
 
 

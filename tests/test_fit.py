@@ -132,7 +132,8 @@ def test_a_flat_folder_is_one_class(fit, images):
 
 def test_groups_count_once_and_calibration_images_set_the_threshold(fit, images):
     paths, labels = listed(images / "train")
-    assert len(fit(paths, labels, groups=np.arange(480) // 4).calibration) == 30
+    grouped = fit(paths, labels, groups=np.arange(480) // 4)
+    assert len(grouped.calibration) + grouped.manifest.test.images == 120
     unseen = listed(images / "test")[0]
     detector = fit(paths, labels, calibration=[*unseen, *unseen[:9], *paths[:20]])
     assert detector.calibration.tolist() == close(sorted(scores_of(detector.detect(unseen))))
@@ -207,7 +208,7 @@ def test_a_generator_may_reuse_its_buffer(fit, images):
             buffer[:] = Image.open(path)
             yield buffer
 
-    assert len(fit(frames(np.empty((8, 8), np.uint8))).calibration) == 48
+    assert len(fit(frames(np.empty((8, 8), np.uint8))).calibration) == 432
 
 
 def test_a_dataset_that_needs_its_transform_is_refused(fit, images):

@@ -155,10 +155,10 @@ def test_a_batch_too_large_for_the_gpu_is_halved():
     group, expected, room = NetworkGroup({"prior": prior}), prior(images).logits, 2
 
     def fill_up(_, arguments):
-        if len(arguments[0]) > room:
+        if len(arguments[0][STYLE]) > room:
             raise torch.OutOfMemoryError
 
-    prior.register_forward_pre_hook(fill_up)
+    group.register_forward_pre_hook(fill_up)
     torch.testing.assert_close(run_batch(group, {STYLE: images})["prior"].logits, expected)
     room = 0
     with pytest.raises(PvitError, match="image_size"):

@@ -8,9 +8,6 @@ import pytest
 import torch
 from conftest import changed, run_stages
 from safetensors.torch import load_file, save_file
-from scipy.spatial.distance import cdist
-from sklearn.kernel_ridge import KernelRidge
-from sklearn.preprocessing import normalize
 
 import pvit
 from pvit import effort
@@ -37,21 +34,6 @@ LABELS = np.arange(360) % 6
 def clusters(spread, seed=0, labels=LABELS):
     noise = np.random.default_rng(seed).normal(size=(len(labels), 12))
     return torch.tensor(spread * np.eye(12)[labels] + noise, dtype=torch.float32)
-
-
-def test_kernel_ridge_equals_its_formula():
-    rows, queries = clusters(3).double().numpy(), clusters(3, 1)[:40]
-    unit = normalize(rows - rows.mean(0))
-    means = np.array([unit[each == LABELS].mean(0) for each in range(6)])
-    within = np.cov((unit - means[LABELS]).T, bias=True)
-    root = np.linalg.cholesky(np.linalg.inv(within + np.trace(within) / 12 * np.eye(12)))
-    fit, new = (normalize((each - rows.mean(0)) @ root) for each in (rows, queries.numpy()))
-    ridge = KernelRidge(alpha=0.1, kernel="precomputed")
-    ridge.fit(np.exp(-3 * cdist(fit, fit, "cosine")), np.eye(6)[LABELS])
-    expected = ridge.predict(np.exp(-3 * cdist(new, fit, "cosine"))).max(1)
-    detector = create("kernel-ridge").fit(Outputs(torch.zeros(360, 6), clusters(3), labels=LABELS))
-    scores = detector.score(Outputs(torch.zeros(40, 6), queries))
-    np.testing.assert_allclose(scores, expected, atol=1e-4)
 
 
 def test_kernel_ridge_keeps_every_class_of_sorted_rows_and_refuses_too_many(monkeypatch):

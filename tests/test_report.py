@@ -132,7 +132,9 @@ def test_the_page_has_every_section_and_leads_with_the_stored_results(reported):
 def test_the_kept_answers_are_those_of_the_bundle(reported, loaded):
     catalog = Catalog(reported)
     items = list(catalog.split("test").items())
-    items = [items[row] for row in compare_test(reported).counted]
+    threshold = loaded.manifest.threshold
+    used = threshold.rows if threshold.split == "test" else []
+    items = [items[row] for row in compare_test(reported).counted if row not in used]
     results = loaded.detect([item.data for item in items])
     is_correct = np.array([r.class_name == i.label for r, i in zip(results, items, strict=True)])
     kept = np.array([result.confidence for result in results]) >= 0.9
@@ -169,7 +171,10 @@ def test_the_three_tables_hold_the_figures_of_metrics_csv(reported):
     shown = sections(reported)["table"]
     in_page = [text.replace("<b>", "**") for text in re.findall(r"<td>((?:<b>)?[\d.]+)", shown)]
     mean_first = [cell for line in lines for cell in (*line[-2:], *line[2:-2])]
-    assert in_page == [cell.removesuffix("**") for cell in mean_first]
+    assert [cell[:2] == "**" for cell in in_page] == [cell[:2] == "**" for cell in mean_first]
+    page, file = (np.array([float(c.strip("*")) for c in each]) for each in (in_page, mean_first))
+    assert page[::2] == pytest.approx(100 - file[::2], abs=0.011)  # The share that is caught
+    assert page[1::2].tolist() == file[1::2].tolist()
     assert all(read(reported, name) in html.unescape(shown) for name in FILES[1:])
 
 
@@ -340,7 +345,7 @@ def test_names_stay_text(odd):
 )
 def test_the_verdict(rows, terms, expected):
     choice = SimpleNamespace(terms=[SimpleNamespace(network="p", detector=name) for name in terms])
-    catalog = SimpleNamespace(config=SimpleNamespace(guide="p"), trained=["pvit"])
+    catalog = SimpleNamespace(guide="p", trained=["pvit"])
     said = findings.findings(Results(catalog, SimpleNamespace(rows=rows, choice=choice)))
     for finding, start in zip(said, expected, strict=True):
         assert " ".join(finding).startswith(start)

@@ -54,7 +54,7 @@ def test_each_image_meets_its_own_logits_once(batches, truth, seed, epoch, size,
         patch.setattr(batching, "WINDOW_SHARDS", window)
         shares = [list(batches.epoch(seed, epoch, size, 0, Ranks(n, ranks))) for n in range(ranks)]
     assert {len(share) for share in shares} == {len(truth) // size}
-    rows = [row for share in shares for batch in share for row in zip(*batch, strict=True)]
+    rows = [row for share in shares for batch in share for row in zip(*batch[:3], strict=True)]
     keys = [image.numpy().tobytes() for image, _, _ in rows]
     assert len(set(keys)) == len(keys) == len(truth) // size * size
     assert [truth[key] for key in keys] == [(int(label), row.tolist()) for _, label, row in rows]

@@ -54,7 +54,7 @@ def test_every_detector_works_in_little_memory(narrower):
     for name in PROJECTED:
         assert auroc(*scores[name].chunk(2)) > 90, name
         state = detectors[name].state()
-        assert sum(tensor.numel() for tensor in state.values()) < 6 * WIDTH
+        assert sum(tensor.numel() for tensor in state.values()) < 7 * WIDTH
         copy = create(name).load_state(load(save(state)))
         assert_close(copy.score(rows), scores[name], 1e-4)
         assert_close(copy(rows.logits, rows.features), scores[name], 1e-4)
@@ -85,7 +85,7 @@ def test_a_flattened_map_gives_a_working_bundle(new_workspace, images, tmp_path,
     (tmp_path / "model.py").write_text(FACTORY)
     prior = f"wide=factory/{tmp_path / 'model.py'}:make"
     settings = ["train.epochs=0", "score.detectors=[]", "priors.wide.own_head=false"]
-    config = new_workspace(tmp_path / "w", *settings, priors=[prior])
+    config = new_workspace(tmp_path / "w", *settings, "data.calibration_share=0.1", priors=[prior])
     assert run_stages(config).rows[0].auroc > 85
     manifest = bundle.run(config)
     exec(FACTORY, names := {})

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from pvit.combination import under
 from pvit.detectors.numerics import TINY, gram, unit
 from pvit.detectors.projection import PROJECTED_WIDTH, Projection
 
@@ -76,10 +77,6 @@ class Space(nn.Module):
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor], networks: Iterable[str]) -> Self:
         return cls({name: Metric(under(state, f"{n}.")) for n, name in enumerate(networks)})
-
-
-def under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): own for key, own in state.items() if key.startswith(prefix)}
 
 
 def class_means(rows: Tensor, labels: Tensor, classes: int = 0) -> Tensor:

@@ -7,8 +7,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from pvit.bundle.kernel import SHRINKAGE, Ridge, Space, centre_and_spread, kernel, under
+from pvit.bundle.kernel import SHRINKAGE, Ridge, Space, centre_and_spread, kernel
 from pvit.bundle.rows import UNKNOWN, Kept, balanced, spaced
+from pvit.combination import under
 
 
 @dataclass(frozen=True)
