@@ -45,6 +45,8 @@ def _time(images: Path, unknown: Path, prior: str, device: str) -> dict[str, flo
         [*init, *(f"--set={each}" for each in settings)],
         *([stage] for stage in STAGES),
         ["detect", "artifacts/bundle", str(images), "--output=verdicts.csv", f"--device={device}"],
+        ["scan", "artifacts/bundle", str(images), "--output=groups.csv", f"--device={device}"],
+        ["teach", "artifacts/bundle", f"--unknown={unknown}", "--output=new", f"--device={device}"],
     ]
 
     def call(words: list[str]) -> float:
@@ -57,6 +59,7 @@ def _time(images: Path, unknown: Path, prior: str, device: str) -> dict[str, flo
     detector = load()
     figures["pvit.load"] = seconds(load)
     figures["Bundle.detect"] = seconds(partial(detector.detect, paths))
+    figures["Bundle.scan"] = seconds(partial(detector.scan, paths))
     fit = partial(pvit.fit, images, priors=prior, image_size=32, device=device)
     figures["pvit.fit"] = seconds(fit)
     return figures

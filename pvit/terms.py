@@ -89,7 +89,7 @@ class Expected(Record):
             )
         return (
             f"Expect it to catch about {mean:.0%} of the images of a new class like yours: "
-            f"{low:.0%} to {high:.0%}, depending on the class."
+            f"{low:.0%} to {high:.0%}, depending on the class, and less of a close look-alike."
         )
 
 

@@ -50,8 +50,8 @@ VARIANTS: dict[str, ScanSettings | TeachSettings] = {
     "scan-unsplit": ScanSettings(split_calibration=False),
     "teach": TeachSettings(),
     "teach-unwhitened": TeachSettings(shrinkage=1000),
-    "teach-steep": TeachSettings(hinge=1.5, weight=2.5),
-    "teach-light": TeachSettings(weight=0.7),
+    "teach-steep": TeachSettings(weight=2.5),
+    "teach-unhinged": TeachSettings(hinge=0),
 }
 
 

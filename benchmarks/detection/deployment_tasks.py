@@ -26,7 +26,6 @@ from stages.common.catalog import Catalog
 from stages.common.rows import open_rows
 
 RATE = 0.05
-FROZEN_SUM = ("fdbd", "rmds-shrunk", "knn")
 # Of the training rows of the classes that stay known, this share makes up the batches.
 BATCH_SHARE = 0.35
 MAX_ROWS = 8000
@@ -68,9 +67,9 @@ def from_training(workspace: Path, splits: int, shifted: bool = False) -> Iterat
 
     If `shifted`, calibration images and batches come from another source than the training images.
     """
-    catalog = Catalog(config := params.load(workspace))
+    catalog = Catalog(params.load(workspace))
     sources = ("train", "val", "calibration")
-    rows = open_rows(catalog, sources, list(config.priors))
+    rows = open_rows(catalog, sources, catalog.priors)
     counted = [rows.splits[split].counted[:MAX_ROWS] for split in sources]
     source = np.repeat(sources, [len(own) for own in counted])
     pairs = list(zip(sources, counted, strict=True))
@@ -116,7 +115,7 @@ def _far_half(features: Tensor, labels: np.ndarray) -> np.ndarray:
 
 def _assembled(rows: Rows, kinds: np.ndarray) -> Task:
     fitter = Fitter(rows)
-    choice = choose(fitter, " + ".join(f"{n}/{each}" for n in rows.networks for each in FROZEN_SUM))
+    choice = choose(fitter)
     contents = assemble(fitter, choice, RATE)
     assert contents.kept
 

@@ -21,7 +21,7 @@ class TeachSettings:
     penalty: float = 1.0
     landmarks: int = 512
     """At most this many known rows, and twice as many examples."""
-    hinge: float = 0.0
+    hinge: float = 1.5
     """Likeness to the unknown examples counts from this many deviations above known images'."""
     weight: float = 1.0
     kept: float = 0.9

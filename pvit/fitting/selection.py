@@ -58,7 +58,7 @@ def select(
         for name in scores
         if name not in required
     )
-    reason = f"On classes held out of a sample, {', and '.join(verdicts)}."
+    reason = f"On classes held out of a sample: {'; '.join(verdicts)}."
     best = min(chosen, key=lambda name: error_of([name]))
     return Selected([name for name in scores if name in chosen], best, reason)
 
