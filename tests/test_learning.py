@@ -132,6 +132,17 @@ def test_an_image_without_a_class_does_not_join_the_class_none(loaded, known, no
     assert new.manifest.taught.known == {"None": 3, loaded.detect(known[0]).class_name: 1}
 
 
+def test_loose_images_beside_class_folders_are_taught_too(loaded, known, noise, tmp_path):
+    (tmp_path / "noise").mkdir()
+    for path in noise[:3]:
+        shutil.copy(path, tmp_path / "noise")
+    shutil.copy(known[0], tmp_path)
+    counts = {"noise": 3, loaded.detect(known[0]).class_name: 1}
+    assert loaded.teach(known=tmp_path).manifest.taught.known == counts
+    pairs = ([*noise[:3], known[0]], ["noise", "noise", "noise", None])
+    assert loaded.teach(known=pairs).manifest.taught.known == counts
+
+
 def test_bad_examples_are_named(loaded, unknown, images, tmp_path):
     for message, arguments in {
         "nothing to teach": {},

@@ -74,11 +74,11 @@ def _known(known: Any, classes: list[str]) -> Iterator[Example]:
             name = class_name(label.strip()) or None if isinstance(label, str) else label
             yield from _by_name([e._replace(label=name) for e in read_unlabelled(images)], classes)
     elif isinstance(known, tuple) and len(known) == 2 and not _is_source(known[1]):
-        yield from _by_name(read_examples(*known).items, classes)
+        yield from _by_name(read_examples(known[0], known[1], mixed=True).items, classes)
     else:
         listed, depth = _listed(known), 1 + max(name.count("/") for name in classes)
         for folder in filter(is_folder, listed):
-            yield from read_examples(folder, class_depth=depth).items
+            yield from read_examples(folder, class_depth=depth, mixed=True).items
         yield from read_unlabelled([each for each in listed if not is_folder(each)])
 
 

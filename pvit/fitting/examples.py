@@ -50,9 +50,12 @@ class Examples(NamedTuple):
 
 
 def read_examples(
-    images: Any, labels: Any = None, groups: Any = None, class_depth: int = 1
+    images: Any, labels: Any = None, groups: Any = None, class_depth: int = 1, mixed: bool = False
 ) -> Examples:
-    """The images that can be read, each with its label and a digest of its content."""
+    """The images that can be read, each with its label and a digest of its content.
+
+    Where some have a label, those without one are kept only if `mixed`.
+    """
     if is_folder(images):
         if labels is not None or groups is not None:
             raise PvitError("With labels or groups, give a list of the images, not their folder.")
@@ -75,7 +78,7 @@ def read_examples(
     if groups is not None:
         pairs = zip(items, one_each(groups, len(items), "groups"), strict=True)
         items = [item._replace(group=None if g is None else str(g)) for item, g in pairs]
-    return examples._replace(items=_readable(items))
+    return examples._replace(items=_readable(items, mixed))
 
 
 def class_list(classes: Any) -> list[str] | None:
@@ -175,11 +178,10 @@ def _digest(image: Any) -> str | UnreadableImage:
         return error
 
 
-def _readable(items: list[Example]) -> list[Example]:
-    """Leave out what cannot be decoded, and images with no class where the others have one."""
+def _readable(items: list[Example], mixed: bool) -> list[Example]:
     images = batches((item.load() for item in items), 64)
     digests = chain.from_iterable(prefetch(lambda batch: list(map(_digest, batch)), images))
-    labelled = any(item.label is not None for item in items)
+    labelled = not mixed and any(item.label is not None for item in items)
     kept, faults = [], []
     for item, digest in zip(items, progress("Reading images", digests, len(items)), strict=True):
         if not isinstance(digest, str):
