@@ -8,13 +8,13 @@ import torch
 from scipy.stats import false_discovery_control
 
 from pvit.bundle.batch import Scanner, discovery_level, unknown_share
-from pvit.bundle.kernel import Ridge, Space, kernel
+from pvit.bundle.kernel import Ridge, Space
 from pvit.bundle.kinds import find_kinds
 from pvit.bundle.lessons import answer, fit_lessons
 from pvit.bundle.rows import UNKNOWN, FeatureRows, Kept, balanced
 from pvit.bundle.together import ScanSettings
 from pvit.calibration import p_values
-from pvit.detectors.numerics import unit
+from pvit.detectors.numerics import kernel, unit
 from pvit.fitting.keeping import relative_names
 
 KNOWN, NEW = [0, 1, 2, 3], [4, 5]
@@ -176,7 +176,7 @@ def test_the_discovery_level_is_benjamini_hochbergs():
 def test_left_out_predictions_are_those_of_a_refit():
     rows, targets, weights = unit(torch.randn(30, 8)), torch.randn(30), torch.rand(30) + 0.1
     found = Ridge(rows, torch.arange(30), weights, 3.0, 2.0).left_out(targets)
-    near, rest = kernel(rows, rows, 3.0), slice(1, None)
+    near, rest = kernel(rows @ rows.T, 3.0), slice(1, None)
     solved = torch.linalg.solve(near[rest, rest] + torch.diag(2 / weights[rest]), targets[rest])
     assert float(found[0]) == pytest.approx(float(near[0, rest] @ solved), abs=2e-3)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pvit.combination import under
-from pvit.detectors.numerics import TINY, gram, unit
+from pvit.detectors.numerics import TINY, gram, kernel, unit
 from pvit.detectors.projection import PROJECTED_WIDTH, Projection
 
 BLOCK_ROWS = 2048
@@ -111,11 +111,6 @@ def blocks(start: int, end: int) -> tuple[Tensor, ...]:
     return torch.arange(start, end).split(BLOCK_ROWS)
 
 
-def kernel(rows: Tensor, landmarks: Tensor, sharpness: float) -> Tensor:
-    """`exp(sharpness · (cos − 1))`, (N, M), of rows of unit length."""
-    return ((rows @ landmarks.T - 1) * sharpness).exp()
-
-
 class Ridge:
     """Minimises `Σ weight · (f(row) − target)² + penalty · ‖f‖²` over sums of landmarks' kernels.
 
@@ -133,11 +128,11 @@ class Ridge:
         """`rows` (N, D) have unit length. `landmarks` are positions in them."""
         self.landmarks, self.weights = rows[landmarks], weights
         identity = torch.eye(len(landmarks))
-        among = kernel(self.landmarks, self.landmarks, sharpness)
+        among = kernel(self.landmarks @ self.landmarks.T, sharpness)
         whiten = _inverse_root(among + JITTER * identity)
         self.basis, normal = torch.empty(len(rows), len(landmarks)), penalty * identity
         for own in blocks(0, len(rows)):
-            self.basis[own] = block = kernel(rows[own], self.landmarks, sharpness) @ whiten
+            self.basis[own] = block = kernel(rows[own] @ self.landmarks.T, sharpness) @ whiten
             normal.addmm_(block.T * weights[own], block)
         solve = _inverse_root(normal)
         for block in self.basis.split(BLOCK_ROWS):
@@ -152,7 +147,7 @@ class Ridge:
         return ((fitted - leverage * columns) / (1 - leverage)).reshape(targets.shape)
 
     def coefficients(self, targets: Tensor) -> Tensor:
-        """(M, T), so that `kernel(rows, landmarks) @ coefficients` predicts targets (N, T)."""
+        """(M, T), so that the landmarks' kernels times these predict targets (N, T)."""
         whiten, solve = self._steps
         return whiten @ (solve @ self._project(targets))
 

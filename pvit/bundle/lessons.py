@@ -7,9 +7,10 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from pvit.bundle.kernel import SHRINKAGE, Ridge, Space, centre_and_spread, kernel
+from pvit.bundle.kernel import SHRINKAGE, Ridge, Space, centre_and_spread
 from pvit.bundle.rows import UNKNOWN, Kept, balanced, spaced
 from pvit.combination import under
+from pvit.detectors.numerics import kernel
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Lessons(nn.Module):
 
     def forward(self, features: Mapping[str, Tensor], scores: Tensor, labels: Tensor) -> Answers:
         with torch.autocast(scores.device.type, enabled=False):
-            near = kernel(self.space(features), self.landmarks, self.sharpness)
+            near = kernel(self.space(features) @ self.landmarks.T, self.sharpness)
             likeness = (near @ self.coefficients + self.offsets).to(scores)
         scores = scores - likeness[:, 0].clamp_min(0)
         if not len(self.labels):
@@ -115,7 +116,7 @@ def fit_lessons(kept: Kept, settings: TeachSettings | None = None) -> Lessons | 
     coefficients, left_out = ridge.coefficients(targets), ridge.left_out(targets)
 
     def predict(some: Tensor) -> Tensor:
-        return kernel(some, ridge.landmarks, settings.sharpness) @ coefficients
+        return kernel(some @ ridge.landmarks.T, settings.sharpness) @ coefficients
 
     unseen, fitted = predict(space(kept.calibration.features)), predict(rows[len(known) :])
     median, spread = centre_and_spread(kept.calibration.scores)

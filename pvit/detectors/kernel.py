@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pvit.detectors.base import Detector, Unsuitable
-from pvit.detectors.numerics import TINY, gram, to_float64, unit
+from pvit.detectors.numerics import TINY, gram, kernel, to_float64, unit
 from pvit.detectors.reference import Reference
 from pvit.detectors.statistics import Landmarks
 from pvit.outputs import Outputs
@@ -56,16 +56,13 @@ class KernelRidge(Detector):
         added = max(float(variances.mean()), TINY)
         whitener = (directions / (1 + variances / added).sqrt()).float()
         landmarks = unit(rows @ whitener)
-        kernel = self._kernel(gram(landmarks.T))
-        kernel.diagonal().add_(self.ridge)
-        coefficients = torch.cholesky_solve(targets, torch.linalg.cholesky(kernel))
+        among = kernel(gram(landmarks.T), self.gamma)
+        among.diagonal().add_(self.ridge)
+        coefficients = torch.cholesky_solve(targets, torch.linalg.cholesky(among))
         state = (centre, whitener, landmarks, coefficients)
         return dict(zip(self.fitted, state, strict=True))
 
     def score_rows(self, rows: Outputs) -> Tensor:
         queries = unit((rows.features - self.centre) @ self.whitener)
-        kernel = self._kernel(queries @ self.landmarks.T)
-        return to_float64((kernel @ self.coefficients).amax(1))
-
-    def _kernel(self, cosines: Tensor) -> Tensor:
-        return (self.gamma * (cosines - 1)).exp_()
+        likeness = kernel(queries @ self.landmarks.T, self.gamma)
+        return to_float64((likeness @ self.coefficients).amax(1))

@@ -55,6 +55,11 @@ def log_softmax(logits: Tensor) -> Tensor:
     return logits - logits.amax(1, keepdim=True) - log1p(odds_against(logits))[:, None]
 
 
+def kernel(cosines: Tensor, sharpness: float) -> Tensor:
+    """The Gaussian kernel of rows of unit length: `exp(sharpness · (cos − 1))`."""
+    return ((cosines - 1) * sharpness).exp_()
+
+
 def gram(rows: Tensor, panel: int = 128) -> Tensor:
     """`rows.T @ rows`, (D, D), multiplying only the panels on and below the diagonal.
 
