@@ -23,6 +23,7 @@ from stages.train import batches as batching
 from stages.train import loop, passes
 from stages.train.learner import rate_factor
 from stages.train.objective import Objective
+from stages.train.start import Start
 from stages.train.tokens import FrozenTokens
 
 QUICKLY = ["train.learning_rate=0.001", "train.batch_size=64"]
@@ -85,6 +86,14 @@ def test_the_loss_equals_its_formula(scored, batches, count):
     expected = entropy(intact, batch.labels) + 0.5 * entropy(shuffled, torch.full((2, 6), 1 / 6))
     torch.testing.assert_close(loss, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(accuracy, (intact.argmax(1) == batch.labels).float().mean())
+
+
+def test_pvit_starts_as_its_trunk_with_halved_and_raised_logits(scored, batches):
+    start = Start(Catalog(scored), "pvit", Hardware.choose("cpu", "float32"))
+    head, images = start.head(), next(batches.first(8, 8)).images
+    features = start.trunk(images).features
+    network = start.network(head, start.classes, frozen=0)
+    torch.testing.assert_close(network.head(features), 0.5 * head(features) + 10)
 
 
 def trained_weights(config):

@@ -21,7 +21,7 @@ from stores.shards import SourceManifest
 
 RELEASE = Path(__file__).parent / "fixtures/release-0.2.1"
 OLD_BEHAVIOUR = ["--set", "data.find_copies=false", "--set", "priors.tiny.frame=own"]
-OLD_BEHAVIOUR += ["--set", "train.patch_dropout=0"]
+OLD_BEHAVIOUR += ["--set", "train.patch_dropout=0", "--set", "train.logit_scale=1"]
 
 
 @pytest.fixture
