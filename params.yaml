@@ -223,8 +223,8 @@ train:
   viper_weight: 0.5
   # Share of each batch that is also shown shuffled.
   viper_share: 0.25
-  # Multiplies the logits at the start. A PViT that starts less sure than its prior gives better
-  # `ed` and `kl` guidance.
+  # Multiplies a pretrained trunk's logits at the start. A PViT that starts less sure than its prior
+  # gives better `ed` and `kl` guidance.
   logit_scale: 0.5
   # Added to all logits at the start. It changes no prediction, but keeps the `ed` guidance from
   # being the distance between two nearly equal vectors.

@@ -197,8 +197,8 @@ class Train(Section):
     viper_share: Annotated[float, Field(gt=0, le=1)] = 0.25
     """Share of each batch that is also shown shuffled."""
     logit_scale: Annotated[float, Field(gt=0), Added(was=1.0)] = 0.5
-    """Multiplies the logits at the start. A PViT that starts less sure than its prior gives better
-    `ed` and `kl` guidance."""
+    """Multiplies a pretrained trunk's logits at the start. A PViT that starts less sure than its
+    prior gives better `ed` and `kl` guidance."""
     logit_offset: float = 10.0
     """Added to all logits at the start. It changes no prediction, but keeps the `ed` guidance from
     being the distance between two nearly equal vectors."""

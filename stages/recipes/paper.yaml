@@ -16,5 +16,4 @@ train:
   alpha: 0.1
   prior_dropout: 0
   viper_weight: 0
-  logit_scale: 1
   logit_offset: 0

@@ -96,7 +96,8 @@ class Start:
         assert isinstance(self.trunk.body, ViTBody)
         torch.manual_seed(config.seed)
         network = Network(spec, deepcopy(self.trunk.body.vit))
-        weight, bias = (settings.logit_scale * part for part in head)
+        scale = 1 if settings.trunk == "scratch" else settings.logit_scale
+        weight, bias = (scale * part for part in head)
         network.set_head(Head(weight, bias + settings.logit_offset), classes)
         assert isinstance(network.body, ViTBody)
         network.body.lower(frozen).requires_grad_(frozen == 0)
