@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.detection import deployment, development, final, small
+from benchmarks.detection import development, final, small
 from benchmarks.detection.tasks import TASKS, prepare
 
 
@@ -41,6 +41,8 @@ def main(
     for config in configs.values():
         final.run_stages(config)
     if deployed:
+        from benchmarks.detection import deployment  # Not above, since it also runs with `-m`.
+
         (deployment.development if develop else deployment.final)(roots)
     else:
         final.report(configs, csv)
