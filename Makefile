@@ -1,8 +1,11 @@
+# pi-heif and onnxruntime have no build for a later Python.
+VERSION := $(shell cat .python-version)
+
 ifeq ($(OS),Windows_NT)
-PYTHON ?= python
+PYTHON ?= py -$(VERSION)
 BIN := .venv/Scripts
 else
-PYTHON ?= python3
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 endif
 

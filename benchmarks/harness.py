@@ -1,5 +1,6 @@
 """Timing in turns, and the generated inputs that the benchmarks share."""
 
+import multiprocessing
 import statistics
 import sys
 import time
@@ -59,6 +60,8 @@ class Options:
 
 def run_command(main: Callable[..., None]) -> None:
     """Call `main` with the command line's arguments. A user's fault gives no traceback."""
+    if sys.platform == "linux":  # Else each of the peers' DataLoader workers imports torch anew.
+        multiprocessing.set_start_method("fork", force=True)
     try:
         typer.run(main)
     except PvitError as error:

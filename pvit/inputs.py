@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -14,8 +14,7 @@ from pvit.errors import PvitError
 from pvit.folders import walk
 from pvit.prefetch import batched
 
-OneImage: TypeAlias = str | os.PathLike[str] | bytes | Image.Image
-ImageLike: TypeAlias = OneImage | np.ndarray | Tensor
+type ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Tensor
 
 CHANNELS = (1, 3, 4)
 # Undecoded images wait in memory, several batches at a time, so large ones make smaller batches.

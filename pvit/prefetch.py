@@ -5,14 +5,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Generic, TypeVar
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Rereadable(Generic[Result]):
+class Rereadable[Result]:
     """An iterable that calls `read` again for each pass."""
 
     read: Callable[[], Iterator[Result]]
@@ -27,7 +23,7 @@ def _spare_cores() -> int:
     return min(16, max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
-def batched(
+def batched[Task](
     tasks: Iterable[Task], count: int, size_of: Callable[[Task], int] = lambda _: 0, size: int = 1
 ) -> Iterator[list[Task]]:
     """Lists that end at `count` tasks, or as soon as their sizes add up to `size`."""
@@ -42,7 +38,7 @@ def batched(
         yield batch
 
 
-def prefetch(
+def prefetch[Task, Result](
     function: Callable[[Task], Result], tasks: Iterable[Task], workers: int | None = None
 ) -> Iterator[Result]:
     """`map(function, tasks)` in order, with at most `workers + 1` results held at a time."""

@@ -170,7 +170,7 @@ def test_a_model_that_keeps_activations_works_and_a_scripted_one_is_refused(smal
     small.kept = small(torch.rand(4, 3, 8, 8))
     assert_same_answers(fit(images, small), nn.Sequential(*small), PLAIN, images)
     with pytest.raises(pvit.PvitError, match="TorchScript"):
-        fit(images, torch.jit.trace(small.eval(), torch.rand(2, 3, 8, 8)))
+        fit(images, torch.jit._trace.trace(small.eval(), torch.rand(2, 3, 8, 8)))
 
 
 def test_a_timm_model_loads_and_exports_with_no_code(images, tmp_path, cli):

@@ -176,10 +176,11 @@ def test_no_module_needs_posix_to_load():
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 @pytest.mark.parametrize(("system", "folder"), [("Windows_NT", "Scripts"), ("", "bin")])
 def test_the_makefile_finds_each_systems_programs(tmp_path, system, folder):
-    for name in ("Makefile", "pyproject.toml"):
+    for name in ("Makefile", "pyproject.toml", ".python-version"):
         shutil.copy(CHECKOUT / name, tmp_path)
     command = ["make", "--dry-run", "run", "test", "lint"]
     environment = os.environ | {"OS": system}
     plan = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert f"{(CHECKOUT / '.python-version').read_text().strip()} -m venv" in plan
     assert f".venv/{folder}/dvc" in plan and f".venv/{folder}/pytest" in plan
     assert plan.count(f".venv/{folder}/") == plan.count('".venv/')

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -21,8 +21,6 @@ BLOCK_ROWS = 4096
 BLOCK_VALUES = 2**25
 BANK_SIZE = 200_000
 NO_ROWS = "There are no training rows to fit on."
-
-S = TypeVar("S", bound=Statistic)
 
 
 def check_shapes(outputs: Outputs) -> None:
@@ -126,7 +124,7 @@ class Reference:
             statistic.finish()
         self._statistics |= building
 
-    def __getitem__(self, kind: type[S]) -> S:
+    def __getitem__[S: Statistic](self, kind: type[S]) -> S:
         self.gather([kind])
         return cast(S, self._statistics[kind])
 

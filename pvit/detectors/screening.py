@@ -30,7 +30,7 @@ def is_worth_screening(bank: Tensor, queries: Tensor, k: int) -> bool:
         bank.is_cpu
         and 4 * GROUP * shortlist_size(k) <= len(bank) <= PRODUCTS // GROUP
         and bank.numel() >= LEAST_VALUES * shortlist_size(k)
-        and not (queries.requires_grad or torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and not (queries.requires_grad or torch.compiler.is_compiling())
         and len(queries) >= LEAST_QUERIES
         and has_bfloat16(bank.device)
     )

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -14,7 +14,6 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from pvit.errors import PvitError
 from pvit.networks.group import Step
@@ -49,10 +48,10 @@ class CompiledStep:
             return self.chosen(*inputs)
 
     def _choose(self, inputs: Sequence[Tensor]) -> Step:
-        """Trace one row and compare two, which shows a batch size that the trace has fixed."""
+        """Two rows are traced, since torch takes a batch of one for a fixed size."""
         pair = [torch.cat([each[:1], each[-1:].flip(1)]) for each in inputs]
         try:
-            compiled = _Model(self.exact, [each[:1] for each in pair], self.dtype)
+            compiled = _Model(self.exact, pair, self.dtype)
             if (moved := difference(compiled(*pair), self.eager(*pair))) > TOLERANCE[self.dtype]:
                 raise PvitError(f"its outputs move by {moved:.1%}")
         except Exception as error:  # Tracing and OpenVINO have no common type of error.
@@ -83,20 +82,16 @@ class _Model:
 
     def _convert(self, step: Step, inputs: list[Tensor]) -> Any:
         """Not by `convert_model`, which reports each call to Intel and resets the root logger."""
-        from openvino import PartialShape, Type
         from openvino.frontend import FrontEndManager
-        from openvino.frontend.pytorch.ts_decoder import TorchScriptPythonDecoder
+        from openvino.frontend.pytorch.fx_decoder import TorchFXPythonDecoder
 
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), _KnownOperators():
-            traced = torch.jit.trace(_Traceable(step), tuple(inputs), check_trace=False)
+        any_batch = (tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            program = torch.export.export(_Traceable(step), tuple(inputs), dynamic_shapes=any_batch)
         # The model reads its weights from the decoder's memory, so that must live as long.
-        self._decoder = TorchScriptPythonDecoder(traced, example_input=inputs)
+        self._decoder = TorchFXPythonDecoder.from_exported_program(program, dynamic_shapes=False)
         frontend = FrontEndManager().load_by_framework("pytorch")
-        source = frontend.load(self._decoder)
-        for place, each in zip(source.get_inputs(), inputs, strict=True):
-            source.set_partial_shape(place, PartialShape([-1, *each.shape[1:]]))
-            source.set_element_type(place, Type(each.numpy().dtype))
-        return frontend.convert(source)
+        return frontend.convert(frontend.load(self._decoder))
 
 
 @cache
@@ -142,16 +137,3 @@ class _Traceable(torch.nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.step(*inputs)
-
-
-class _KnownOperators(TorchFunctionMode):
-    """Spells the two operators of `ViTBody` that OpenVINO lacks in ones that it has."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function == Tensor.mT.__get__:  # type: ignore[attr-defined]
-            return args[0].transpose(-2, -1)
-        if function is Tensor.diagonal and kwargs == {"dim1": 1, "dim2": 2}:
-            return args[0].flatten(1, 2)[:, :: int(args[0].shape[1]) + 1].movedim(1, -1)
-        return function(*args, **(kwargs or {}))

@@ -2,20 +2,18 @@
 
 import copy
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-Model = TypeVar("Model", bound=nn.Module)
-
 # Exact types, since a subclass may compute something else.
 NORMS = (nn.BatchNorm2d, BatchNormAct2d)
 
 
-def light_copy(model: Model) -> Model:
+def light_copy[Model: nn.Module](model: Model) -> Model:
     """A copy whose layers and parameters can be replaced. Until then it shares their memory."""
     shared = {id(weight): nn.Parameter(weight.data, False) for weight in model.parameters()}
     return copy.deepcopy(model, shared)

@@ -92,7 +92,8 @@ class ViTBody(nn.Module):
         tokens = self.advance(tokens, start, len(self.vit.blocks) - 1, prior_token)
         normed = block.norm1(tokens)
         mixed = self._project(self._class_attention(normed) @ normed, VALUE)
-        mixed = mixed.diagonal(dim1=1, dim2=2).mT.flatten(1)
+        # The diagonal of (N, heads, heads, d). OpenVINO has neither `diagonal` nor `mT`.
+        mixed = mixed.flatten(1, 2)[:, :: mixed.shape[1] + 1].flatten(1)
         first = tokens[:, 0] + block.ls1(block.attn.proj(block.attn.norm(mixed)))
         first = first + block.ls2(block.mlp(block.norm2(first)))
         return self.vit.fc_norm(self.vit.norm(first))
@@ -115,7 +116,7 @@ class ViTBody(nn.Module):
         attention = self.vit.blocks[-1].attn
         query = attention.q_norm(self._project(normed[:, :1], QUERY))
         keys = attention.k_norm(self._project(normed, KEY))
-        return (query.float() * attention.scale * keys).sum(dim=3).mT.softmax(dim=2)
+        return (query.float() * attention.scale * keys).sum(dim=3).transpose(1, 2).softmax(dim=2)
 
     def _project(self, tokens: Tensor, part: int) -> Tensor:
         """The last block's queries, keys or values (N, T, heads, d)."""

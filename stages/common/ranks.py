@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from pvit.errors import PvitError
 
 log = logging.getLogger(__name__)
 
-Value = TypeVar("Value")
 
 # The others wait this long while the first rank fits a head or writes a store.
 TIMEOUT = timedelta(hours=6)
@@ -30,7 +29,7 @@ class Ranks:
 
             dist.all_reduce(torch.zeros(1))  # `dist.barrier` would go through a GPU.
 
-    def on_first(self, function: Callable[[], Value]) -> Value:
+    def on_first[Value](self, function: Callable[[], Value]) -> Value:
         """Call `function` on the first rank alone, and give every rank its result."""
         if self.size == 1:
             return function()
@@ -42,7 +41,7 @@ class Ranks:
         return result[0]
 
 
-def _on_all_cores(function: Callable[[], Value]) -> Value:
+def _on_all_cores[Value](function: Callable[[], Value]) -> Value:
     """torchrun gives each rank one thread, but the other ranks are idle while this one works."""
     import joblib
     import torch

@@ -4,15 +4,13 @@ import base64
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
-
-P = ParamSpec("P")
 
 # Okabe and Ito's colours, which stay apart under each kind of colour blindness.
 BLUE, VERMILION, GREEN, PURPLE, ORANGE = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"
@@ -67,7 +65,7 @@ class Estimate(NamedTuple):
     colour: str
 
 
-def _chart(draw: Callable[P, Axes]) -> Callable[P, str]:
+def _chart[**P](draw: Callable[P, Axes]) -> Callable[P, str]:
     """Draw in our style, whatever the user's matplotlibrc says, and with no date in the file."""
 
     @wraps(draw)
