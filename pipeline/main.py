@@ -201,12 +201,19 @@ for function in deploy.COMMANDS:
     command()(function)
 
 
+def _leave_objects() -> None:
+    """Free no cycle at exit. Triton, which torch loads, would then list its own as leaks."""
+    gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def main() -> None:
     """Print an error of the user's or of the machine in a line or two, with no traceback."""
     # Loading torch makes a million objects. Searching them for cycles, while they are made and
     # again at exit, would take a second of each command.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_leave_objects)
     handler = logging.StreamHandler()
     for package in ("pipeline", "stages", "stores", "pvit"):
         logger = logging.getLogger(package)

@@ -374,7 +374,11 @@ def test_a_fitted_head_reaches_scikit_learns_optimum(classes, monkeypatch):
     rows = ((rows - rows.mean(0)) / (rows - rows.mean(0)).std()).astype(np.float32)
     monkeypatch.setattr("pvit.fitting.heads.C_VALUES", (3.0,))
     ours = fit_head(Sample(rows, labels), Sample(rows, labels), classes)(torch.tensor(rows))
-    exact = LogisticRegression(C=3, tol=1e-6, max_iter=1000).fit(rows, labels).predict_proba(rows)
+    exact = (
+        LogisticRegression(alpha=1 / 3, tol=1e-6, max_iter=1000)
+        .fit(rows, labels)
+        .predict_proba(rows)
+    )
     assert np.abs(ours.softmax(1).numpy() - exact).sum(1).mean() < 0.03
 
 

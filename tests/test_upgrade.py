@@ -22,6 +22,8 @@ from stores.shards import SourceManifest
 RELEASE = Path(__file__).parent / "fixtures/release-0.2.1"
 OLD_BEHAVIOUR = ["--set", "data.find_copies=false", "--set", "priors.tiny.frame=own"]
 OLD_BEHAVIOUR += ["--set", "train.patch_dropout=0", "--set", "train.logit_scale=1"]
+# The calibration image whose score is the threshold. Another CPU's rounding can tip it.
+ON_THE_THRESHOLD = "images/train/0/701.png"
 
 
 @pytest.fixture
@@ -51,8 +53,12 @@ def check_verdicts(root, cli):
     options = ["--device", "cpu", "--precision", "float32", "--output", "new.csv"]
     assert cli(root, "detect", "artifacts/bundle", *images, *options)[0] == 0
     expected, rows = read_rows(RELEASE / "verdicts.csv"), read_rows(root / "new.csv")
-    for column in ("path", "class", "verdict"):
+    for column in ("path", "class"):
         assert [row[column] for row in rows] == [row[column] for row in expected]
+    changed = {
+        a["path"] for a, b in zip(rows, expected, strict=True) if a["verdict"] != b["verdict"]
+    }
+    assert changed <= {ON_THE_THRESHOLD}
     scores = [float(row["score"]) for row in expected]
     np.testing.assert_allclose([float(row["score"]) for row in rows], scores, atol=0.02)
     bundle = pvit.load(root / "artifacts/bundle", "cpu", "float32")
@@ -62,6 +68,11 @@ def check_verdicts(root, cli):
 
 def test_the_bundle_gives_the_same_scores_and_verdicts(old, cli):
     check_verdicts(old, cli)
+
+
+def test_a_command_ends_with_its_own_words(old):
+    said = shell("pipeline", "detect", "artifacts/bundle", "images/sevens", cwd=old).stderr
+    assert "12 images" in said and "leaked" not in said
 
 
 def test_every_stored_thing_opens(old):
