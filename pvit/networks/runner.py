@@ -21,7 +21,7 @@ from pvit.outputs import Outputs
 
 # Core-seconds, fitted to `python -m benchmarks backends`. Starting OpenVINO costs some for each
 # network and some for each parameter; it then saves some for each parameter on an image of 224 px.
-START_A_NETWORK = 0.5
+START_A_NETWORK = 2.0
 START_A_PARAMETER = 1.5e-8
 SAVED_IN_A_VIT = {torch.float32: 2e-9, torch.bfloat16: 4e-10}
 SAVED_ELSEWHERE = 2e-10
