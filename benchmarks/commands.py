@@ -1,6 +1,7 @@
 """Every command and the Python API, on a tiny input and two large ones.
 
 The network is a tiny ViT, so that all the work around it shows. Each figure is one cold run.
+At scale 1, "many" is 100,000 images in 1,000 classes.
 """
 
 import subprocess
@@ -14,7 +15,7 @@ from PIL import Image
 import pvit
 from benchmarks.harness import PIPELINE, Options, seconds, write_photos, write_weights
 
-COLUMNS = ("200 small files", "200 of 12 megapixels", "100,000 in 1,000 classes")
+COLUMNS = ("200 small files", "200 of 12 megapixels", "many small files")
 STAGES = ("pack", "precompute-priors", "train", "score", "report", "bundle")
 
 
