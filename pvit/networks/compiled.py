@@ -48,11 +48,11 @@ class CompiledStep:
             return self.chosen(*inputs)
 
     def _choose(self, inputs: Sequence[Tensor]) -> Step:
-        """Two rows are traced, since torch takes a batch of one for a fixed size."""
-        pair = [torch.cat([each[:1], each[-1:].flip(1)]) for each in inputs]
+        """Compare three rows, which shows a fixed batch size. Tracing needs at least two."""
+        rows = [torch.cat([each[:1], each[-1:].flip(1), each[-1:]]) for each in inputs]
         try:
-            compiled = _Model(self.exact, pair, self.dtype)
-            if (moved := difference(compiled(*pair), self.eager(*pair))) > TOLERANCE[self.dtype]:
+            compiled = _Model(self.exact, [each[:2] for each in rows], self.dtype)
+            if (moved := difference(compiled(*rows), self.eager(*rows))) > TOLERANCE[self.dtype]:
                 raise PvitError(f"its outputs move by {moved:.1%}")
         except Exception as error:  # Tracing and OpenVINO have no common type of error.
             cause = str(error).strip().rpartition("\n")[2]

@@ -95,12 +95,11 @@ class Network(nn.Module):
     def autocast(self) -> Iterator[None]:
         """Compute in the network's precision."""
         reduced = self.precision != torch.float32
-        if torch.compiler.is_exporting() and not reduced:
-            yield  # An exported `autocast` is a subgraph, whose inputs OpenVINO mixes up.
-            return
+        # An exported `autocast` is a subgraph, whose inputs OpenVINO mixes up.
+        casts = reduced or not torch.compiler.is_exporting()
         with (
             WITHOUT_TF32 if self.device.type == "cuda" and not reduced else nullcontext(),
-            torch.autocast(self.mean.device.type, torch.bfloat16, enabled=reduced),
+            torch.autocast(self.device.type, torch.bfloat16, reduced) if casts else nullcontext(),
         ):
             yield
 
