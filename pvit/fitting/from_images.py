@@ -212,7 +212,6 @@ def _rows_of(
         network.set_head(head_for(features, labels, parts, len(classes)), classes)
     positions = np.array([*map(network.spec.classes.index, classes), -1])[labels]
     outputs = outputs_by_split(features, network.head, positions, parts)
-    # The user's model, which alone has its exact pixels, has learnt these classes.
-    specialised = network.spec.preprocessing.exact
+    specialised = network.spec.is_specialised(own_head)
     far = None if specialised else far_features(network, hardware)
     return NetworkRows(network.spec, network.head, outputs, "frozen", own_head, specialised, far)

@@ -37,6 +37,11 @@ class NetworkSpec(Record):
     probabilities: Annotated[bool, Added(was=False)] = False
     """Whether the body ends in a softmax. The features are then the logarithms of its output."""
 
+    def is_specialised(self, own_head: bool) -> bool:
+        """Whether a prior was trained on these classes alone, as far as its own head shows."""
+        outputs = self.arguments.get("num_classes") or self.arguments.get("num_labels") or 0
+        return own_head and outputs <= len(self.classes)
+
 
 class NetworkManifest(Manifest):
     spec: NetworkSpec
@@ -55,10 +60,7 @@ class NetworkManifest(Manifest):
 
     @property
     def specialised(self) -> bool:
-        """Whether a prior was trained on these classes alone, as far as its head shows."""
-        arguments = self.spec.arguments
-        outputs = arguments.get("num_classes") or arguments.get("num_labels") or 0
-        return self.own_head and outputs <= len(self.spec.classes)
+        return self.spec.is_specialised(self.own_head)
 
     @property
     def identity(self) -> str:
