@@ -1,10 +1,14 @@
 """Prefetch in threads, so that decoding overlaps compute. Pillow releases the GIL."""
 
+import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
+
+BATCHES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -54,3 +58,24 @@ def prefetch[Task, Result](
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def prefetch_batches[Batch: Sequence, Result](
+    load: Callable[..., object],
+    batches: Iterable[Batch],
+    join: Callable[[Batch, list], Result],
+    workers: int | None = None,
+) -> Iterator[Result]:
+    """For each batch in order, `join(batch, [load(item) for item in batch])`.
+
+    All workers share each batch. With a batch each, a GPU would wait seconds for its first.
+    """
+    workers = workers or _spare_cores()
+    with ThreadPoolExecutor(workers) as pool:
+
+        def make(batch: Batch) -> Result:
+            pieces = batched(batch, math.ceil(len(batch) / workers))
+            loaded = pool.map(lambda piece: list(map(load, piece)), pieces)
+            return join(batch, list(chain.from_iterable(loaded)))
+
+        yield from prefetch(make, batches, BATCHES_AHEAD)

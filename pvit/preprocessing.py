@@ -117,7 +117,10 @@ class Preprocessing(Record):
         return pixels.transpose(1, 2, 0)
 
 
-def prepare(image: Any, wanted: Iterable[Preprocessing]) -> dict[Preprocessing, np.ndarray]:
+Prepared = dict[Preprocessing, np.ndarray]
+
+
+def prepare(image: Any, wanted: Iterable[Preprocessing]) -> Prepared:
     """One image's pixels for each of several networks, decoded once where they allow it."""
     distinct = set(wanted)
     decoded = {side: decode(image, side) for side in {each.decoded_side for each in distinct}}

@@ -27,13 +27,12 @@ from pvit.networks.batches import stack
 from pvit.networks.network import Network
 from pvit.networks.runner import Runner
 from pvit.outputs import Outputs
-from pvit.prefetch import prefetch
-from pvit.preprocessing import Preprocessing, prepare
+from pvit.prefetch import prefetch_batches
+from pvit.preprocessing import Prepared, prepare
 
 if TYPE_CHECKING:
     from pvit.bundle.teaching import Changes
 
-Prepared = Mapping[Preprocessing, np.ndarray]
 
 # Several batches are decoded ahead, and a larger one would gain little speed for that memory.
 MAX_BATCH = 64
@@ -221,14 +220,13 @@ class Bundle:
     def _load(
         self, images: Any, batch_size: int | None
     ) -> Iterator[list[Detection | tuple[str | None, Prepared]]]:
-        """Decode in threads: per batch if there are several, else per image."""
+        """Decode in threads, but a single image without them."""
         size = batch_size or self.batch_size
         count = len(images) if isinstance(images, Sequence | np.ndarray | Tensor) else None
         self.runner.expect(count or 0)
-        if count is None or count > size:
-            return prefetch(lambda batch: list(map(self._prepare, batch)), batches(images, size))
-        spread: Any = map if count == 1 else prefetch
-        return (list(spread(self._prepare, batch)) for batch in batches(images, size))
+        if count == 1:
+            return (list(map(self._prepare, batch)) for batch in batches(images, size))
+        return prefetch_batches(self._prepare, batches(images, size), lambda _, loaded: loaded)
 
     def _prepare(self, image: Any) -> Detection | tuple[str | None, Prepared]:
         """The image's path and pixels, or its result if it gives none."""

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pvit.bundle.detecting import Bundle, Prepared
+from pvit.bundle.detecting import Bundle
 from pvit.bundle.patches import PatchReader
 from pvit.bundle.results import Folders, HeatMap, Neighbour
 from pvit.detectors.numerics import unit
@@ -22,7 +22,7 @@ from pvit.images import UnreadableImage, decode
 from pvit.inputs import decodable
 from pvit.names import as_text
 from pvit.prefetch import batched
-from pvit.preprocessing import prepare
+from pvit.preprocessing import Prepared, prepare
 
 NEIGHBOURS = 3
 # One pass over the training features serves this many images, whose patches wait in memory.

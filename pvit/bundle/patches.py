@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pvit.bundle.detecting import Prepared
 from pvit.detectors.numerics import unit
 from pvit.hardware import Hardware
 from pvit.networks.batches import stack
 from pvit.networks.network import Network
+from pvit.preprocessing import Prepared
 
 # A ViT has at most this many class, distillation and register tokens before its patches.
 MAX_PREFIX_TOKENS = 8

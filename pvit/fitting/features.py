@@ -24,8 +24,8 @@ from pvit.networks.network import Network
 from pvit.networks.priors import load_prior
 from pvit.networks.runner import Runner
 from pvit.networks.source import parse_prior
-from pvit.prefetch import prefetch
-from pvit.preprocessing import WHOLE_FRAME, prepare
+from pvit.prefetch import prefetch_batches
+from pvit.preprocessing import WHOLE_FRAME, Prepared, prepare
 from pvit.progress import progress
 
 log = logging.getLogger(__name__)
@@ -103,13 +103,14 @@ def features_of(
     group = runner.group
     size = hardware.batch_size(max(each.size for each in group.preprocessings))
 
-    def load(batch: list[tuple[Example, Any]]) -> Pixels:
-        prepared = []
-        for item, image in batch:
-            try:
-                prepared.append(prepare(image, group.preprocessings))
-            except UnreadableImage as error:
-                raise PvitError(f"Cannot use {item.name}: {error}.") from None
+    def load(task: tuple[Example, Any]) -> Prepared:
+        item, image = task
+        try:
+            return prepare(image, group.preprocessings)
+        except UnreadableImage as error:
+            raise PvitError(f"Cannot use {item.name}: {error}.") from None
+
+    def join(_: object, prepared: list[Prepared]) -> Pixels:
         return stack(prepared, pin=hardware.device.type == "cuda")
 
     waiting = iter(items)
@@ -118,7 +119,7 @@ def features_of(
     features = {name: torch.empty(len(items), each.spec.width) for name, each in networks.items()}
     start = 0
     with progress(", ".join(networks), total=len(items)) as bar:
-        for pixels in prefetch(load, tasks):
+        for pixels in prefetch_batches(load, tasks, join):
             for name, outputs in runner(pixels).items():
                 features[name][start : start + len(outputs)] = outputs.features
             start += len(outputs)

@@ -14,7 +14,7 @@ from pvit.errors import PvitError, is_gpu_full
 from pvit.hardware import send
 from pvit.networks.group import NetworkGroup
 from pvit.outputs import Outputs
-from pvit.preprocessing import Preprocessing
+from pvit.preprocessing import Prepared, Preprocessing
 
 Pixels = Mapping[Preprocessing, Tensor]
 
@@ -26,7 +26,7 @@ _limits: WeakKeyDictionary[NetworkGroup, tuple[int, float]] = WeakKeyDictionary(
 _MPS_LOCK = threading.Lock()
 
 
-def stack(images: Sequence[Mapping[Preprocessing, np.ndarray]], pin: bool = False) -> Pixels:
+def stack(images: Sequence[Prepared], pin: bool = False) -> Pixels:
     """Join what `prepare` gave for each image into (N, H, W, 3) tensors."""
     stacked = {key: torch.from_numpy(np.stack([one[key] for one in images])) for key in images[0]}
     return {key: pixels.pin_memory() if pin else pixels for key, pixels in stacked.items()}

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from pvit.manifest import StaleError
 from pvit.networks.batches import Pixels, stack
 from pvit.networks.network import Network
 from pvit.networks.runner import Runner
-from pvit.prefetch import prefetch
-from pvit.preprocessing import prepare
+from pvit.prefetch import batched, prefetch_batches
+from pvit.preprocessing import Prepared, prepare
 from pvit.progress import progress
 from stages.common.catalog import Catalog
 from stages.common.ranks import Ranks
@@ -38,6 +39,13 @@ class Job:
     chunk: int
     names: tuple[str, ...]
     rows: np.ndarray
+
+
+class Row(NamedTuple):
+    job: Job
+    shard: ShardIndex
+    position: int
+    prior_logits: np.ndarray | None
 
 
 def _check_finite(name: str, values: np.ndarray, paths: Sequence[str] | np.ndarray) -> None:
@@ -99,14 +107,15 @@ class Inference:
             self._runner(together).expect(sum(len(j.rows) for j in mine if j.names == together))
         with progress(f"{', '.join(names)}: {split}", total=total) as bar:
             done: list[dict[str, torch.Tensor]] = []
-            batches = prefetch(self._load, self._batches(mine), self.runtime.workers)
-            for job, index, rows, pixels, logits in batches:
+            rows, workers = self._batches(mine), self.runtime.workers
+            for batch, pixels, logits in prefetch_batches(self._load, rows, self._stack, workers):
+                job, index, last, _ = batch[-1]
                 outputs = self._runner(job.names)(pixels, logits)
                 done.append({name: each.features for name, each in outputs.items()})
-                bar.update(len(rows))
-                if rows[-1] == job.rows[-1]:
+                bar.update(len(batch))
+                if last == job.rows[-1]:
                     for name in job.names:
-                        self._keep(name, job, index, torch.cat([batch[name] for batch in done]))
+                        self._keep(name, job, index, torch.cat([each[name] for each in done]))
                     done = []
         self.ranks.barrier()
 
@@ -134,26 +143,25 @@ class Inference:
             log.info("%s: %d of %d images are done.", split, total - left, total)
         return jobs
 
-    def _batches(
-        self, jobs: list[Job]
-    ) -> Iterator[tuple[Job, ShardIndex, np.ndarray, np.ndarray | None]]:
+    def _batches(self, jobs: list[Job]) -> Iterator[list[Row]]:
         for job in jobs:
             shard = self.catalog.split(job.split).shards[job.chunk]
             store = self.guide_store(job.split)
             index, logits = shard.index(), store.read("logits", job.chunk) if store else None
             side = max(self.networks[name].spec.preprocessing.size for name in job.names)
-            size = self.runtime.batch_size or self.hardware.batch_size(side)
-            for start in range(0, len(job.rows), size):
-                yield job, index, job.rows[start : start + size], logits
+            rows = (Row(job, index, n, None if logits is None else logits[n]) for n in job.rows)
+            yield from batched(rows, self.runtime.batch_size or self.hardware.batch_size(side))
 
-    def _load(
-        self, task: tuple[Job, ShardIndex, np.ndarray, np.ndarray | None]
-    ) -> tuple[Job, ShardIndex, np.ndarray, Pixels, torch.Tensor | None]:
-        job, index, rows, logits = task
-        wanted = [self.networks[name].spec.preprocessing for name in job.names]
-        images = [prepare(index.read(row), wanted) for row in rows]
+    def _load(self, row: Row) -> Prepared:
+        wanted = [self.networks[name].spec.preprocessing for name in row.job.names]
+        return prepare(row.shard.read(row.position), wanted)
+
+    def _stack(
+        self, rows: list[Row], images: list[Prepared]
+    ) -> tuple[list[Row], Pixels, torch.Tensor | None]:
         pixels = stack(images, pin=self.hardware.device.type == "cuda")
-        return job, index, rows, pixels, None if logits is None else torch.tensor(logits[rows])
+        logits = np.array([row.prior_logits for row in rows]) if self.guide else None
+        return rows, pixels, None if logits is None else torch.from_numpy(logits)
 
     def _keep(self, name: str, job: Job, index: ShardIndex, features: torch.Tensor) -> None:
         values = features.cpu().numpy()

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from pvit.hardware import send
 from pvit.networks.batches import stack
-from pvit.prefetch import batched, prefetch
-from pvit.preprocessing import Preprocessing, prepare
+from pvit.prefetch import batched, prefetch_batches
+from pvit.preprocessing import Prepared, Preprocessing, prepare
 from stages.common.ranks import Ranks
 from stores.outputs import Store
 from stores.shards import ShardIndex, Split
@@ -88,12 +88,14 @@ class Batches:
         return self.decode(batched(rows, size))
 
     def decode(self, batches: Iterable[Sequence[Row]]) -> Iterator[Batch]:
-        for *parts, keys in prefetch(self._load, batches, self.workers):
+        for *parts, keys in prefetch_batches(self._load, batches, self._stack, self.workers):
             images, labels, prior_logits = (send(part, self.device) for part in parts)
             yield Batch(images, labels, prior_logits, keys)
 
-    def _load(self, rows: Sequence[Row]) -> Batch:
-        images = [prepare(row.shard.read(row.position), [self.preprocessing]) for row in rows]
+    def _load(self, row: Row) -> Prepared:
+        return prepare(row.shard.read(row.position), [self.preprocessing])
+
+    def _stack(self, rows: Sequence[Row], images: list[Prepared]) -> Batch:
         return Batch(
             stack(images, pin=self.device.type == "cuda")[self.preprocessing],
             torch.tensor([row.label for row in rows]),
