@@ -16,7 +16,7 @@ else
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 endif
 
-.PHONY: run test lint
+.PHONY: run test test-examples lint
 
 # The embedded example, from images to results/ and artifacts/bundle/.
 run: .venv/.installed
@@ -26,6 +26,10 @@ run: .venv/.installed
 test: export OMP_NUM_THREADS = 1
 test: .venv/.dev-installed
 	"$(BIN)/pytest" --numprocesses logical --maxprocesses 8 --dist worksteal
+
+# The README's examples with the real priors, which are downloaded.
+test-examples: .venv/.dev-installed
+	"$(BIN)/pytest" -m examples
 
 lint: .venv/.dev-installed
 	"$(BIN)/ruff" check .

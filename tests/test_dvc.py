@@ -152,6 +152,7 @@ def test_an_edited_dvc_yaml_is_left_alone(new_workspace, tmp_path):
         assert file.read_text() == after and outdated != written
 
 
+@pytest.mark.examples
 def test_pvit_separates_unknown_digits_under_each_guidance(tmp_path):
     """The embedded example as `make run` has it, in a folder without git."""
     shell("pipeline", "init", tmp_path, cwd=tmp_path)

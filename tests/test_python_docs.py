@@ -4,12 +4,14 @@ import shutil
 import sys
 
 import numpy as np
+import pytest
 from conftest import shell
 from test_docs import CHECKOUT, blocks
 from test_fit_model import PLAIN, trained
 from torch import nn
 
 
+@pytest.mark.examples
 def test_the_readmes_first_example_runs_from_the_built_wheel(images, tmp_path):
     site, pip = tmp_path / "site", [sys.executable, "-m", "pip"]
     shell(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", ".", CHECKOUT, cwd=tmp_path)

@@ -96,7 +96,8 @@ def test_two_ranks_lose_nothing_when_one_is_killed(new_workspace, scored, tmp_pa
         assert ours.column("logits") == pytest.approx(theirs.column("logits"), abs=0.05)
         assert ours.column("features") == pytest.approx(theirs.column("features"), abs=1e-4)
 
-    assert "in 2 processes" in shell("dvc", "repro", "train", cwd=tmp_path).stderr
+    said = shell("dvc", "repro", "--single-item", "train", cwd=tmp_path).stderr
+    assert "in 2 processes" in said
     calm = Catalog(config).manifest("pvit")
     remove(config.workspace.weights)
     kill_a_rank(config, "train", (config.workspace.checkpoints / "pvit").exists)
