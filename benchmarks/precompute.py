@@ -31,7 +31,7 @@ def run(options: Options) -> Iterator[Comparison]:
         rows = min(few, count) if options.hardware.device.type == "cpu" else count
         model = timm.create_model(architecture, checkpoint_path=weights).eval()
         theirs, batch, workers = _best_peer_loop(options, model, photos, rows)
-        (mine,) = in_turns(options.repeats, partial(_store, options, architecture, weights, photos))
+        (mine,) = in_turns(options.repeats, partial(store, options, architecture, weights, photos))
         work = f"{architecture}, {count:,} images; theirs in batches of {batch}, {workers} workers"
         yield f"for 1,000: {work}", 1000 * theirs / rows, 1000 * mine / count
 
@@ -61,14 +61,16 @@ def _best_peer_loop(
     return min((seconds(partial(loop, *trial, rows)), *trial) for trial in trials)
 
 
-def _store(options: Options, architecture: str, weights: Path, photos: Path) -> None:
+def store(
+    options: Options, architecture: str, weights: Path, photos: Path, backend: str = "auto"
+) -> None:
     (flat := Path(tempfile.mkdtemp(dir=options.folder)) / "images").mkdir()
     for path in photos.glob("*/*"):  # Without labels, since random weights are right by chance.
         (flat / path.name).hardlink_to(path)
     settings = {
         "data": {"id": {"test": "images"}},
         "priors": {"prior": {"model": f"timm/{architecture}", "weights": str(weights)}},
-        "runtime": options.runtime,
+        "runtime": options.runtime | {"backend": backend},
     }
     config = params.validate(settings, flat.parent)
     pack.run(config)

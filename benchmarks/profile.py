@@ -9,11 +9,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 import pvit
-from benchmarks import detectors, training
-from benchmarks.harness import Options, seconds, write_photos
+from benchmarks import detectors, precompute, training
+from benchmarks.harness import Options, seconds, write_photos, write_weights
 from pvit.hardware import Hardware
 
-COLUMNS = ("paper epoch", "detect, 64 images", "knn", "nnguide")
+# The images that go from files to a store.
+STORED = {"vit_base_patch16_224": 64, "resnet50": 256}
+COLUMNS = (*STORED, "paper epoch", "detect, 64 images", "knn", "nnguide")
 
 # An operator is of the first kind whose pattern its name holds.
 KINDS = {
@@ -42,6 +44,7 @@ def run(options: Options) -> Iterator[tuple[Any, ...]]:
     photos = sorted(write_photos(options.folder / "64", 64, (500, 375)).glob("*/*"))
     search = partial(detectors.fit_and_score, *detectors.generate(options))
     columns = [
+        *(measure(_files_to_store(options, architecture), networks) for architecture in STORED),
         measure(training.epochs(options)[2], networks),
         measure(partial(bundle.detect, photos), networks),
         measure(partial(search, "knn"), searches),
@@ -49,6 +52,13 @@ def run(options: Options) -> Iterator[tuple[Any, ...]]:
     ]
     for row in columns[0]:
         yield row, *(column[row] for column in columns)
+
+
+def _files_to_store(options: Options, architecture: str) -> Callable[[], None]:
+    count = options.count(STORED[architecture])
+    photos = write_photos(options.folder / architecture, count, (500, 375))
+    weights = write_weights(options.folder, architecture)
+    return partial(precompute.store, options, architecture, weights, photos, "torch")
 
 
 def measure(work: Callable[[], object], hardware: Hardware) -> dict[str, float]:
