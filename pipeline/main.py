@@ -202,7 +202,7 @@ for function in deploy.COMMANDS:
 
 
 def _leave_objects() -> None:
-    """Free no cycle at exit, and silence stderr, where Triton then lists its own as leaks."""
+    """Skip the slow garbage collection at exit. Close stderr, where Triton would report leaks."""
     gc.freeze()
     sys.stderr.flush()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -22,7 +22,7 @@ __all__ = [
 ]
 _MODULES = {
     "Bundle": "pvit.bundle.detecting",
-    "Detection": "pvit.bundle.detecting",
+    "Detection": "pvit.bundle.results",
     "EmbeddingDetector": "pvit.fitting.estimator",
     "Head": "pvit.outputs",
     "Outputs": "pvit.outputs",
@@ -32,8 +32,9 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
-    from pvit.bundle.detecting import Bundle, Detection
+    from pvit.bundle.detecting import Bundle
     from pvit.bundle.loading import load
+    from pvit.bundle.results import Detection
     from pvit.bundle.scanning import Scan
     from pvit.fitting.estimator import EmbeddingDetector
     from pvit.fitting.from_images import fit

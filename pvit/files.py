@@ -62,6 +62,8 @@ def replacing(target: Path, scratch: Path | None = None) -> Iterator[Path]:
         new.replace(target)
         remove(old)
     finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
         remove(new)
 
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from pvit.errors import PvitError
 
@@ -113,3 +113,8 @@ def export_splits(folders: Collection[str]) -> dict[str, list[str]] | None:
     if not (train and (val or test)) or 2 * len(others) > len(folders):
         return None
     return {"train": train + val, "test": test} if test else {"train": train, "test": val}
+
+
+def class_depth(classes: Sequence[str]) -> int:
+    """How many levels of folders it takes to name these classes."""
+    return 1 + max(name.count("/") for name in classes)

@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 
+import joblib
+
 BATCHES_AHEAD = 2
 
 
@@ -23,8 +25,7 @@ class Rereadable[Result]:
 
 def _spare_cores() -> int:
     """This process's share of the cores that it may use, up to 16 since threads share the GIL."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(16, max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    return min(16, max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
 def batched[Task](
@@ -58,6 +59,15 @@ def prefetch[Task, Result](
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def prefetch_each[Task, Result](
+    function: Callable[[Task], Result],
+    batches: Iterable[Iterable[Task]],
+    workers: int | None = None,
+) -> Iterator[Result]:
+    """`function` of every task in order. A thread takes a whole batch, for tasks that are short."""
+    return chain.from_iterable(prefetch(lambda batch: list(map(function, batch)), batches, workers))
 
 
 def prefetch_batches[Batch: Sequence, Result](

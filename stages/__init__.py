@@ -1,1 +1,1 @@
-"""The stages of the pipeline. Each is a module with a plain `run(config)`."""
+"""The stages of the pipeline. Each is a module whose `run` does its command's work."""

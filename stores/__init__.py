@@ -1,1 +1,1 @@
-"""What lies on disk: sources, shards, Zarr stores, manifests and checkpoints."""
+"""What lies on disk: sources, shards, Zarr stores, scores and checkpoints."""

@@ -8,6 +8,8 @@ import shutil
 import signal
 import time
 from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from conftest import posix_only, run_stages, shell
@@ -15,6 +17,7 @@ from devices import full_gpus
 from processes import parts, start, wait_for
 
 from pvit.errors import PvitError
+from pvit.files import replacing
 from stages import pack, priors, score
 from stages.common.catalog import Catalog
 
@@ -249,3 +252,13 @@ def test_a_full_gpu_is_named(workspace, cli, monkeypatch, command, change, faili
     code, _, error = cli(workspace.workspace.root, command, "--set", change)
     assert code == 1 and "runtime.device" in error and "score.bank_size" in error
     assert snapshot(workspace) == before
+
+
+def test_a_folder_comes_back_if_its_replacement_is_interrupted(tmp_path, monkeypatch):
+    (target := tmp_path / "weights").mkdir()
+    (target / "file").write_text("old")
+    monkeypatch.setattr(Path, "replace", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt), replacing(target) as new:
+        new.mkdir()
+    assert (target / "file").read_text() == "old"
+    assert list(tmp_path.iterdir()) == [target]

@@ -83,6 +83,18 @@ def test_teach_reads_folders_archives_and_marks_alike(run, loaded, images, tmp_p
     assert scores_of(new.detect(trial)) == close(scores_of(expected.detect(trial)))
 
 
+def test_teach_does_not_guess_whether_an_archives_only_folder_is_a_class(run, images, tmp_path):
+    shutil.copytree(images / "noise", tmp_path / "zebra")
+    for name in ("new", "zebra"):
+        shutil.make_archive(tmp_path / name, "zip", tmp_path, "zebra")
+    code, _, error = run("teach", "--known", "new.zip", "--output", "lost")
+    assert code == 1
+    assert "lie in 'zebra'" in error
+    for source in ("zebra", "zebra.zip"):
+        assert run("teach", "--known", source, "--output", f"from/{source}.bundle")[0] == 0
+    assert contents(tmp_path / "from/zebra.bundle") == contents(tmp_path / "from/zebra.zip.bundle")
+
+
 def test_calibrate_writes_the_apis_threshold(run, loaded, images, tmp_path):
     (tmp_path / "new").mkdir()
     code, out, _ = run("calibrate", images / "test/d0", images / "test/d1", "--output", "new")

@@ -9,6 +9,7 @@ from PIL import Image
 from torchvision import transforms
 
 from pvit.errors import PvitError
+from pvit.fitting.features import load_priors
 from pvit.networks import architectures
 from pvit.networks.factories import import_factory
 from pvit.networks.network import Network
@@ -324,3 +325,16 @@ def test_a_factory_saved_without_a_probe_is_told_apart_by_its_code(tmp_path):
     manifest.model_copy(update={"probe": []}).write(tmp_path / "saved")
     factories = dict(import_factory(f"{tmp_path}/{name}.py:plain") for name in "ba")
     assert torch.equal(Network.load(tmp_path / "saved", "", factories).probe(), network.probe())
+
+
+def test_fit_refuses_a_saved_classifier_of_its_classes_as_a_prior(tmp_path):
+    """It has learnt the training images, so they cannot set its threshold."""
+    import transformers as hf
+
+    names = {"id2label": dict(enumerate("abc"))}
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], **names)
+    processor = hf.ConvNextImageProcessor(size={"shortest_edge": 32})
+    spec, _ = saved_by_transformers(tmp_path, processor, hf.ResNetForImageClassification(config))
+    with pytest.raises(PvitError, match="Give it as `model=`"):
+        load_priors(spec, None, ["a", "b", "c"])
+    assert load_priors(spec, None, ["x", "y"])["own"].spec.classes == []

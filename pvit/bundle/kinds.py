@@ -16,7 +16,7 @@ LIKENESS = 0.8
 MIN_COSINE = 0.15
 
 
-def find_kinds(rows: Tensor, known: Points, likeness: float = LIKENESS) -> list[list[int]]:
+def find_kinds(rows: Tensor, known: Points) -> list[list[int]]:
     """Positions in `rows` (N, D): the largest kind first, and in each the most typical row first.
 
     A row that is like too few others is in no kind. Average linkage runs on a bounded sample, and
@@ -28,7 +28,7 @@ def find_kinds(rows: Tensor, known: Points, likeness: float = LIKENESS) -> list[
     if len(rows) < MIN_GROUP:
         return []
     least, sampled = (
-        max(likeness * _within_classes(known), MIN_COSINE),
+        max(LIKENESS * _within_classes(known), MIN_COSINE),
         spaced(len(rows), MAX_CLUSTERED),
     )
     sample = unit(rows[sampled].float())

@@ -9,7 +9,7 @@ from pvit.bundle.marks import read_marks
 from pvit.errors import PvitError
 from pvit.fitting.examples import Example, named, read_examples
 from pvit.inputs import each_image, is_folder, is_single
-from pvit.names import class_name, same_class
+from pvit.names import class_depth, class_name, same_class
 
 
 class Marked(NamedTuple):
@@ -76,7 +76,7 @@ def _known(known: Any, classes: list[str]) -> Iterator[Example]:
     elif isinstance(known, tuple) and len(known) == 2 and not _is_source(known[1]):
         yield from _by_name(read_examples(known[0], known[1], mixed=True).items, classes)
     else:
-        listed, depth = _listed(known), 1 + max(name.count("/") for name in classes)
+        listed, depth = _listed(known), class_depth(classes)
         for folder in filter(is_folder, listed):
             yield from read_examples(folder, class_depth=depth, mixed=True).items
         yield from read_unlabelled([each for each in listed if not is_folder(each)])

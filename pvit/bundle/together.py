@@ -46,7 +46,7 @@ class ScanSettings:
     """Where the calibration images have another source, half of them replace the training rows."""
     split_hinge: float = 0.4
     split_evidence: tuple[float, float] = (0.01, 0.04)
-    """Those two are then stricter, since the detector scores whole known sorts low."""
+    """A stricter `hinge` and `evidence` for that case, where groups of known images score low."""
 
 
 class Points(NamedTuple):

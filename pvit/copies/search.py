@@ -1,7 +1,6 @@
 """Find the pairs of images that show one scene, and reuse what an earlier search compared."""
 
 import hashlib
-from itertools import chain
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -10,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from pvit.copies.alignment import Match, compare
 from pvit.copies.candidates import KeypointIndex
 from pvit.copies.sketchbook import Sketches
-from pvit.prefetch import prefetch
+from pvit.prefetch import prefetch_each
 from pvit.progress import progress
 
 MAX_ROUNDS = 6
@@ -74,8 +73,8 @@ def _compare(
 ) -> np.ndarray:
     """Rows of COMPARED for these pairs of rows. Only those that are not `known` are aligned."""
 
-    def measure(some: np.ndarray) -> list[Match]:
-        return [compare(sketches[first], sketches[second]) for first, second in some]
+    def measure(pair: np.ndarray) -> Match:
+        return compare(sketches[pair[0]], sketches[pair[1]])
 
     result = np.zeros(len(pairs), COMPARED)
     result["pair"] = digests[pairs]
@@ -83,7 +82,7 @@ def _compare(
     _, ours, theirs = np.intersect1d(new, old, return_indices=True)
     result["match"][ours] = known["match"][theirs]
     rest = np.delete(np.arange(len(pairs)), ours)
-    parts = prefetch(measure, np.split(pairs[rest], range(64, len(rest), 64)), workers)
-    shown = progress("Comparing", chain.from_iterable(parts), len(rest), "pairs")
+    matches = prefetch_each(measure, np.split(pairs[rest], range(64, len(rest), 64)), workers)
+    shown = progress("Comparing", matches, len(rest), "pairs")
     result["match"][rest] = np.fromiter(shown, np.uint8)
     return result

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import PIL
 from pvit.copies.sketches import SIDE, SKETCH, sketch
 from pvit.errors import PvitError
 from pvit.images import decode
-from pvit.prefetch import batched, prefetch
+from pvit.prefetch import batched, prefetch_each
 from pvit.progress import progress
 
 # Raise it with any change to what a sketch holds, or to how pairs are proposed or compared.
@@ -55,14 +54,8 @@ class Sketchbook:
 
     def fill(self, images: Iterable[tuple[str, Any]], count: int, workers: int | None) -> None:
         """Add `count` pairs of digest and image, in threads."""
-
-        def add_all(batch: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-            for digest, image in batch:
-                self.add(digest, image)
-            return batch
-
         batches = batched(images, 32, lambda p: len(p[1]) if isinstance(p[1], bytes) else 0, 2**20)
-        added = chain.from_iterable(prefetch(add_all, batches, workers))
+        added = prefetch_each(lambda pair: self.add(*pair), batches, workers)
         for _ in progress("Looking for copies", added, count):
             pass
 

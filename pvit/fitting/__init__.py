@@ -3,5 +3,5 @@
 `cut` groups and splits the images. The networks' outputs for them form `Rows`, and then:
 
     fitter = Fitter(rows)
-    manifest, detector, calibration = assemble(fitter, choose(fitter), false_alarm_rate)
+    contents = assemble(fitter, choose(fitter), false_alarm_rate)
 """

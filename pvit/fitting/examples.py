@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from pvit.folders import walk
 from pvit.images import UnreadableImage, decode, read_file
 from pvit.inputs import batches, decodable, each_image, is_folder, path_of
 from pvit.names import class_name, export_splits, folder_class
-from pvit.prefetch import prefetch
+from pvit.prefetch import prefetch_each
 from pvit.progress import progress
 
 log = logging.getLogger(__name__)
@@ -180,7 +179,7 @@ def _digest(image: Any) -> str | UnreadableImage:
 
 def _readable(items: list[Example], mixed: bool) -> list[Example]:
     images = batches((item.load() for item in items), 64)
-    digests = chain.from_iterable(prefetch(lambda batch: list(map(_digest, batch)), images))
+    digests = prefetch_each(_digest, images)
     labelled = not mixed and any(item.label is not None for item in items)
     kept, faults = [], []
     for item, digest in zip(items, progress("Reading images", digests, len(items)), strict=True):

@@ -23,7 +23,7 @@ from pvit.networks.batches import Pixels, stack
 from pvit.networks.network import Network
 from pvit.networks.priors import load_prior
 from pvit.networks.runner import Runner
-from pvit.networks.source import parse_prior
+from pvit.networks.source import Source, parse_prior
 from pvit.prefetch import prefetch_batches
 from pvit.preprocessing import WHOLE_FRAME, Prepared, prepare
 from pvit.progress import progress
@@ -42,7 +42,7 @@ def load_priors(
         network = networks[name] = load_prior(source, Path(weights) if weights else None, size)
         own = network.spec.classes
         covers = set(classes) <= set(own) or (len(own) == len(classes) > 1 and not any(own))
-        if covers and (weights or network.spec.library == "factory"):
+        if covers and (weights or Source.parse(source).is_users(Path)):
             raise PvitError(f"{name} is a classifier for these classes. Give it as `model=`.")
         if covers:
             keep_classes(network, own, classes)

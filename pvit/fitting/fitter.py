@@ -12,7 +12,7 @@ from pvit.detectors import Detector, Reference, create_from, fit_all, score_all
 from pvit.detectors.plugins import Plugin
 from pvit.detectors.reference import BANK_SIZE
 from pvit.errors import PvitError
-from pvit.fitting.heads import MAX_ROWS, Sample, collect
+from pvit.fitting.heads import Sample, collect
 from pvit.fitting.rare import fit_floor
 from pvit.fitting.rows import Rows
 from pvit.outputs import Outputs
@@ -70,9 +70,7 @@ class Fitter:
             return Combination(terms, detectors)
         return Combination(terms, detectors, self._floor(rare), rare.network).to(self.device)
 
-    def sample(
-        self, network: str, split: str, labels: np.ndarray, classes: int, max_rows: int = MAX_ROWS
-    ) -> Sample:
+    def sample(self, network: str, split: str, labels: np.ndarray, classes: int) -> Sample:
         """The first features of each class, by these labels of the whole split. -1 skips a row."""
 
         def chunks() -> Iterator[dict[str, np.ndarray]]:
@@ -81,7 +79,7 @@ class Fitter:
                 own, rest = np.split(rest, [len(batch)])
                 yield {"features": batch.features.numpy(force=True), "labels": own}
 
-        return collect(chunks(), classes, max_rows)
+        return collect(chunks(), classes)
 
     def combined_scores(self, detector: Combination, split: str) -> np.ndarray:
         names = list(dict.fromkeys(term.network for term in detector.terms))

@@ -54,7 +54,7 @@ def error(scores: Scores, weights: Weights) -> float:
     return float(np.mean(errors)) if errors else np.inf
 
 
-def refine(scores: Scores, weights: Weights, steps: int = STEPS) -> Weights:
+def refine(scores: Scores, weights: Weights) -> Weights:
     """Greedily add weight to one detector, or drop a whole network, while that clearly helps."""
     size = STEP_SIZE * sum(weights.values())
 
@@ -65,7 +65,7 @@ def refine(scores: Scores, weights: Weights, steps: int = STEPS) -> Weights:
             for key in ((network, detector) for detector in own):
                 yield weights | {key: weights.get(key, 0) + size}
 
-    for _ in range(steps):
+    for _ in range(STEPS):
         best = min(moves(), key=lambda move: error(scores, move), default=weights)
         if not error(scores, best) < (1 - MIN_GAIN) * error(scores, weights):
             break

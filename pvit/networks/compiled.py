@@ -48,7 +48,7 @@ class CompiledStep:
             return self.chosen(*inputs)
 
     def _choose(self, inputs: Sequence[Tensor]) -> Step:
-        """Compare three rows, which shows a fixed batch size. Tracing needs at least two."""
+        """Trace on two rows and check on three, to catch a graph fixed to one batch size."""
         rows = [torch.cat([each[:1], each[-1:].flip(1), each[-1:]]) for each in inputs]
         try:
             compiled = _Model(self.exact, [each[:2] for each in rows], self.dtype)

@@ -38,6 +38,10 @@ class Source(NamedTuple):
         is_folder = self.library == "transformers" and locate(self.name).is_dir()
         return locate(self.name) if is_file or is_folder else None
 
+    def is_users(self, locate: Callable[[str], Path]) -> bool:
+        """Whether the model is the user's own code or folder, and not a published one."""
+        return self.library == "factory" or self.local(locate) is not None
+
 
 def parse_prior(text: str) -> tuple[str, str, str]:
     """The name, the LIBRARY/MODEL and the weights, if any, of [NAME=]LIBRARY/MODEL[@WEIGHTS].

@@ -38,7 +38,10 @@ class NetworkSpec(Record):
     """Whether the body ends in a softmax. The features are then the logarithms of its output."""
 
     def is_specialised(self, own_head: bool) -> bool:
-        """Whether a prior was trained on these classes alone, as far as its own head shows."""
+        """Whether a prior was trained on these classes alone, as far as its own head shows.
+
+        A factory's head, whose first size is not recorded, counts as trained on them.
+        """
         outputs = self.arguments.get("num_classes") or self.arguments.get("num_labels") or 0
         return own_head and outputs <= len(self.classes)
 

@@ -163,7 +163,7 @@ class Catalog:
         seen = self.splits(["train", "val"] if self.config.has_train else ["test"])
         data = [split.fingerprint for split in seen.values()]
         if name in self.config.priors:
-            return fingerprint(self.settings(name), data, None)
+            return fingerprint(self.settings(name), data, None)  # As stored manifests have it
         priors = (self.manifest(prior).identity for prior in self.read_in_training)
         return fingerprint(self.settings(name), data, *priors)
 

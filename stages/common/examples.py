@@ -6,29 +6,41 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pvit.errors import PvitError
-from pvit.names import as_text
-from stores.sources import Location, open_source
+from pvit.names import as_text, class_depth
+from stores.sources import Location, Source, open_source
+from stores.sources.archive import Archive
 from stores.sources.folder import Folder
 from stores.sources.image_file import ImageFile
 from stores.sources.image_list import ImageList
 
 
 def unlabelled(paths: Sequence[str]) -> list[str | bytes]:
-    return [image for path in paths for _, image in _labelled(path, 1)]
+    return [image for path in paths for _, image in _labelled(_open(path, 1), path)]
 
 
 def by_class(paths: Sequence[str], classes: Sequence[str]) -> dict[str | None, list[str | bytes]]:
     """Folders name a class to the depth that the bundle's classes have."""
-    depth, images = 1 + max(name.count("/") for name in classes), defaultdict(list)
+    images = defaultdict(list)
     for path in paths:
-        for label, image in _labelled(path, depth):
+        source = _open(path, class_depth(classes))
+        if isinstance(source, Archive) and (folder := source.only_folder()):
+            raise PvitError(
+                f"All images of {as_text(path)} lie in {as_text(folder)!r}, which may or may not "
+                "be their class. Unpack it. Then give the folder above that one if it is a class, "
+                "or else that folder itself."
+            )
+        for label, image in _labelled(source, path):
             images[label].append(image)
     return images
 
 
-def _labelled(path: str, depth: int) -> Iterator[tuple[str | None, str | bytes]]:
+def _open(path: str, depth: int) -> Source:
+    return open_source(Location(Path(path), path, depth=depth))
+
+
+def _labelled(source: Source, path: str) -> Iterator[tuple[str | None, str | bytes]]:
     """A file is given by its path, so that it need not stay in memory and messages can name it."""
-    source, empty = open_source(Location(Path(path), path, depth=depth)), True
+    empty = True
     if source.split_paths():
         raise PvitError(f"{as_text(path)} holds a data set's splits. Give one of them.")
     for item in source.items():

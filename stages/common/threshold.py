@@ -2,7 +2,7 @@
 
 from pvit.errors import PvitError
 from pvit.fitting.threshold import min_test_images
-from stages.common.catalog import Catalog, prior_files, prior_source
+from stages.common.catalog import Catalog, prior_source
 from stages.common.groups import compare_test
 
 
@@ -12,9 +12,7 @@ def check_own_classifier(catalog: Catalog, name: str) -> None:
     It was most likely trained on the training images, and so scores them higher than new ones.
     """
     config = catalog.config
-    is_own = prior_source(config, name).library == "factory" or (
-        prior_files(config, name).keys() - {"classes"}
-    )
+    is_own = config.priors[name].weights or prior_source(config, name).is_users(config.path)
     if not (is_own and config.has_train) or config.data.new_to_priors:
         return
     new = len(compare_test(config).counted) if "test" in config.data.id else 0

@@ -4,7 +4,6 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
@@ -12,7 +11,7 @@ from pvit.errors import PvitError
 from pvit.files import content_digest
 from pvit.fitting.cut import shuffle_key
 from pvit.images import UnreadableImage, decode
-from pvit.prefetch import batched, prefetch
+from pvit.prefetch import batched, prefetch_each
 from stores.digests import DigestSet, packed_digests
 from stores.sources import Item
 from stores.workspace import Workspace
@@ -47,7 +46,7 @@ def checked_items(
         return item, digest
 
     batches = batched(items, _BATCH_IMAGES, lambda item: len(item.data), _BATCH_BYTES)
-    return chain.from_iterable(prefetch(lambda batch: list(map(check, batch)), batches, workers))
+    return prefetch_each(check, batches, workers)
 
 
 class Row(NamedTuple):

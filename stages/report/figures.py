@@ -8,8 +8,8 @@ import numpy as np
 from pvit.metrics import roc_curve
 from stages.report import charts
 from stages.report.charts import STROKES, Estimate, Stroke
-from stages.report.results import GUIDED, Results, method
-from stores.scores import AUTO, Row
+from stages.report.results import Results, method
+from stores.scores import AUTO, GUIDED, Row
 
 LEADERS = 8
 ROC_POINTS = 200
@@ -32,7 +32,7 @@ def guidances(results: Results) -> list[Panel]:
     if not results.guided:
         return []
     prior = results.catalog.guide
-    others = [results.best("pvit", "energy"), results.best(prior, "msp"), results.best(prior)]
+    others = [results.best("pvit", ["energy"]), results.best(prior, ["msp"]), results.best(prior)]
     return _compare(_distinct([*results.guided, *others]), lambda row: row in results.guided)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stages.report.results import GUIDED, Results, method
-from stores.scores import AUTO, Row, Scores
+from stages.report.results import Results, method
+from stores.scores import AUTO, GUIDED, Row, Scores
 
 
 class Finding(NamedTuple):

@@ -1,5 +1,6 @@
 """The stored results, in the shapes that the sections of the report ask for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,9 +9,7 @@ import numpy as np
 from pvit.networks.spec import Curves
 from stages.common.catalog import Catalog
 from stages.config import Config
-from stores.scores import AUTO, Columns, Row, Scores
-
-GUIDED = "pge-"
+from stores.scores import AUTO, GUIDED, Columns, Row, Scores
 
 
 def method(row: Row) -> str:
@@ -57,12 +56,13 @@ class Results:
     @property
     def guided(self) -> list[Row]:
         """The means of PViT's guided energies."""
-        return [row for row in self.means if row.detector.startswith(GUIDED)]
+        return [row for row in self.means if row.detector in GUIDED]
 
-    def best(self, network: str, prefix: str = "") -> Row | None:
-        """The best mean among the network's single detectors whose name starts with `prefix`."""
+    def best(self, network: str, among: Sequence[str] = ()) -> Row | None:
+        """The best mean of the network's single detectors, or of those `among` them."""
         own = (row for row in self.means if row.network == network and row.detector != AUTO)
-        return min((row for row in own if row.detector.startswith(prefix)), key=_rank, default=None)
+        wanted = (row for row in own if not among or row.detector in among)
+        return min(wanted, key=_rank, default=None)
 
     def on(self, mean: Row, ood_set: str) -> Row:
         """The same detector's figures on one OOD set."""

@@ -80,7 +80,7 @@ class Rehearsal:
         return fit_head(train, val, len(self.folds[number].kept))
 
     def _far(self, network: Network, guide: Played) -> Iterator[Batch]:
-        """Without the prior's logits for them, it is taken to be undecided."""
+        """The far images. If the prior has no logits for them, they get zeros."""
         images = far_pixels(network)
         count, device = len(images), self.start.hardware.device
         logits = guide.far.logits if len(guide.far) else torch.zeros(count, len(network.weight))

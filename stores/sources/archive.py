@@ -95,6 +95,14 @@ class Archive(Source):
     def top_folders(self) -> list[str]:
         return sorted({folder[0] for folder in self._unwrapped() if folder})
 
+    def only_folder(self) -> str | None:
+        """The folder that every image lies directly in, unless the archive is named after it."""
+        wrapper = self._wrapper
+        is_flat = all(folder == wrapper for folder, images in self._folders.items() if images)
+        if wrapper and is_flat and not self.at.path.name.startswith(f"{wrapper[-1]}."):
+            return wrapper[-1]
+        return None
+
     def _unwrapped(self) -> dict[Parts, int]:
         wrapper = self._wrapper
         return {
