@@ -8,8 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 
-import joblib
-
 BATCHES_AHEAD = 2
 
 
@@ -25,6 +23,8 @@ class Rereadable[Result]:
 
 def _spare_cores() -> int:
     """This process's share of the cores that it may use, up to 16 since threads share the GIL."""
+    import joblib  # It takes a tenth of a second, which a command with nothing to do can spare.
+
     return min(16, max(1, joblib.cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
