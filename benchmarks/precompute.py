@@ -26,14 +26,19 @@ IMAGES = {"vit_base_patch16_224": (480, 32), "resnet50": (1440, 64)}
 def run(options: Options) -> Iterator[Comparison]:
     for architecture, (count, few) in IMAGES.items():
         count = options.count(count)
-        photos = write_photos(options.folder / architecture, count, (500, 375))
-        weights = write_weights(options.folder, architecture)
+        weights, photos = write_inputs(options, architecture, count)
         rows = min(few, count) if options.hardware.device.type == "cpu" else count
         model = timm.create_model(architecture, checkpoint_path=weights).eval()
         theirs, batch, workers = _best_peer_loop(options, model, photos, rows)
         (mine,) = in_turns(options.repeats, partial(store, options, architecture, weights, photos))
         work = f"{architecture}, {count:,} images; theirs in batches of {batch}, {workers} workers"
         yield f"for 1,000: {work}", 1000 * theirs / rows, 1000 * mine / count
+
+
+def write_inputs(options: Options, architecture: str, count: int) -> tuple[Path, Path]:
+    """The weights, and the folder of photos."""
+    photos = write_photos(options.folder / architecture, count, (500, 375))
+    return write_weights(options.folder, architecture), photos
 
 
 def _best_peer_loop(

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 
 import pvit
 from benchmarks import detectors, precompute, training
-from benchmarks.harness import Options, seconds, write_photos, write_weights
+from benchmarks.harness import Options, seconds, write_photos
 from pvit.hardware import Hardware
 
 # The images that go from files to a store.
@@ -19,15 +19,18 @@ COLUMNS = (*STORED, "paper epoch", "detect, 64 images", "knn", "nnguide")
 
 # An operator is of the first kind whose pattern its name holds.
 KINDS = {
-    "matrix products": r"mm_?$|conv",
+    "matrix products": r"mm_?$|conv|qlinear",
     "attention": r"attention",
     "GELU and layer norm": r"gelu|layer_norm",
     "choosing neighbours": r"topk|gather|amax|index_select",
     "copies, sums and other operators": r"",
 }
 
-# torch counts the arithmetic of attention on GPUs only.
-CPU_ATTENTION = {
+# torch counts the arithmetic of attention on GPUs only, and none in 8-bit integers.
+UNCOUNTED = {
+    torch.ops.onednn.qlinear_pointwise: (
+        lambda queries, *_, out_shape, **__: 2 * queries[1] * out_shape.numel()
+    ),
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (
         lambda *shapes, **_: sdpa_flop_count(*shapes[:3])
     ),
@@ -55,9 +58,9 @@ def run(options: Options) -> Iterator[tuple[Any, ...]]:
 
 
 def _files_to_store(options: Options, architecture: str) -> Callable[[], None]:
-    count = options.count(STORED[architecture])
-    photos = write_photos(options.folder / architecture, count, (500, 375))
-    weights = write_weights(options.folder, architecture)
+    weights, photos = precompute.write_inputs(
+        options, architecture, options.count(STORED[architecture])
+    )
     return partial(precompute.store, options, architecture, weights, photos, "torch")
 
 
@@ -67,13 +70,13 @@ def measure(work: Callable[[], object], hardware: Hardware) -> dict[str, float]:
     The profiler could count too, but the shapes that it then records fragment the heap, which
     slows the work by a third.
     """
-    with FlopCounterMode(display=False, custom_mapping=CPU_ATTENTION) as counter:
+    with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
         work()
     with torch.profiler.profile() as profiler:
         whole = seconds(work)
     figures = dict.fromkeys(KINDS, 0.0)
     for event in profiler.key_averages():
-        if event.key.startswith("aten::"):
+        if event.key.startswith(("aten::", "onednn::")):
             kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, event.key))
             on_cpu = hardware.device.type == "cpu"
             figures[kind] += 1e-6 * (

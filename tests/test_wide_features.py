@@ -24,8 +24,8 @@ from torch import nn
 
 def make():
     torch.manual_seed(0)
-    layers = nn.Conv2d(3, 49, 3, padding=1), nn.ReLU(), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(49 * 32 * 32, 2))
+    layers = nn.Conv2d(3, 12, 3, padding=1), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(12 * 32 * 32, 2))
 """
 
 
