@@ -48,6 +48,7 @@ def test_large_batches_score_as_small_ones_also_after_another_fit(monkeypatch):
     head = Head(torch.randn(4, WIDTH), torch.zeros(4))
     detectors = {name: create(name, k=k) for name, k in (("knn", 20), ("knn-mean", 3))}
     detectors["nnguide"] = create("nnguide")
+    monkeypatch.setattr(neighbours, "MOST_UNPROVED", 1)
     calls, real = [], neighbours._screened
     monkeypatch.setattr(neighbours, "_screened", lambda *given: calls.append(1) or real(*given))
     for _ in range(2):
@@ -81,3 +82,13 @@ def test_a_screen_that_has_searched_can_be_copied():
     screen, queries = screening.Screen(F.normalize(crowded(9003, 1)), None), torch.eye(WIDTH)
     found, _ = screen.largest(queries, 10)
     assert torch.equal(copy.deepcopy(screen).largest(queries, 10)[0], found)
+
+
+@pytest.mark.parametrize(("spread", "is_kept"), [(10, True), (0, False)])
+def test_a_screen_that_proves_little_is_given_up(spread, is_kept):
+    head, features = Head(torch.randn(4, WIDTH), torch.zeros(4)), torch.randn(9003, WIDTH)
+    rows = Outputs(head(features), 1 + spread * features, labels=torch.arange(9003) % 4)
+    fit_all({"knn": (detector := create("knn", k=5))}, Reference(rows, head))
+    for _ in range(2):
+        detector.score(Outputs(rows.logits[:200], rows.features[:200]))
+        assert (detector._screen is not None) == is_kept

@@ -1,7 +1,6 @@
 """A bank's rows in few bits, and their rough products with queries."""
 
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +29,9 @@ class Bfloat16Rows:
         self.rows[rows] = exact
         return self.rows[rows]
 
+    def finish(self) -> None:
+        """Called once all rows are stored."""
+
     def multiply(self, queries: Tensor) -> Rough:
         rounded = queries.bfloat16()
         return Rough(self.rows @ rounded.T, queries, rounded)
@@ -57,13 +59,8 @@ class Int8Rows:
         self.sums[rows] = levels.mul_(steps).sum(1)
         return levels
 
-    @cached_property
-    def packed(self) -> Tensor:
-        return torch.ops.onednn.qlinear_prepack(self.rows, None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """oneDNN's own layout cannot be copied or pickled."""
-        return {name: value for name, value in vars(self).items() if name != "packed"}
+    def finish(self) -> None:
+        self.rows = torch.ops.onednn.qlinear_prepack(self.rows, None)
 
     def multiply(self, queries: Tensor) -> Rough:
         exact = queries - self.mean
@@ -73,7 +70,7 @@ class Int8Rows:
         levels = (finite / step).round_().clamp_(-63, 63)
         # oneDNN wants unsigned levels. The bias takes their offset out, quicker than it would.
         inputs = (levels + 64).to(torch.uint8), step, 0
-        weights = self.packed, self.steps, self.zeros, self.mean_products - 64 * step * self.sums
+        weights = self.rows, self.steps, self.zeros, self.mean_products - 64 * step * self.sums
         plain_floats: tuple[object, ...] = 1.0, 0, torch.float32, "none", [], ""
         products = torch.ops.onednn.qlinear_pointwise(*inputs, *weights, *plain_floats)
         return Rough(products.T, exact, levels * step)

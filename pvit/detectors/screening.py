@@ -54,6 +54,11 @@ class Screen:
             lengths[0, rows] = exact.norm(dim=1)
             lengths[1, rows] = exact.sub_(self.rounded.store(rows, exact)).norm(dim=1)
         self.longest, self.error = lengths.amax(1)
+        self.rounded.finish()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy rounds the bank again, since oneDNN's own layout cannot be pickled."""
+        return Screen, (self.bank, self.scales)
 
     def largest(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """For queries (N, D) of unit length: the k largest products (N, k) among the shortlist, in
