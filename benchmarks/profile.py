@@ -19,18 +19,15 @@ COLUMNS = (*STORED, "paper epoch", "detect, 64 images", "knn", "nnguide")
 
 # An operator is of the first kind whose pattern its name holds.
 KINDS = {
-    "matrix products": r"mm_?$|conv|qlinear",
+    "matrix products": r"mm_?$|conv",
     "attention": r"attention",
     "GELU and layer norm": r"gelu|layer_norm",
     "choosing neighbours": r"topk|gather|amax|index_select",
     "copies, sums and other operators": r"",
 }
 
-# torch counts the arithmetic of attention on GPUs only, and none in 8-bit integers.
-UNCOUNTED = {
-    torch.ops.onednn.qlinear_pointwise: (
-        lambda queries, *_, out_shape, **__: 2 * queries[1] * out_shape.numel()
-    ),
+# torch counts the arithmetic of attention on GPUs only.
+CPU_ATTENTION = {
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (
         lambda *shapes, **_: sdpa_flop_count(*shapes[:3])
     ),
@@ -70,13 +67,13 @@ def measure(work: Callable[[], object], hardware: Hardware) -> dict[str, float]:
     The profiler could count too, but the shapes that it then records fragment the heap, which
     slows the work by a third.
     """
-    with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter:
+    with FlopCounterMode(display=False, custom_mapping=CPU_ATTENTION) as counter:
         work()
     with torch.profiler.profile() as profiler:
         whole = seconds(work)
     figures = dict.fromkeys(KINDS, 0.0)
     for event in profiler.key_averages():
-        if event.key.startswith(("aten::", "onednn::")):
+        if event.key.startswith("aten::"):
             kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, event.key))
             on_cpu = hardware.device.type == "cpu"
             figures[kind] += 1e-6 * (

@@ -109,9 +109,3 @@ def has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-
-
-def has_int8(device: torch.device) -> bool:
-    """Whether oneDNN multiplies 8-bit integers here, some twice as fast as float32."""
-    on_x86 = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx2"))
-    return on_x86 and torch.backends.mkldnn.is_available()

@@ -16,8 +16,6 @@ from pvit.outputs import Outputs
 # With 512 queries, a tile of similarities takes 25 MB.
 TILE_ROWS = 12_288
 GROUP = 16
-# If a larger share of the queries must be searched twice, screening costs more than it saves.
-MOST_UNPROVED = 0.6
 
 
 class Neighbours(Detector):
@@ -31,7 +29,6 @@ class Neighbours(Detector):
     ranks: Tensor  # 1 to k. As a shape, the fitted k is saved with the state and fixed in a trace.
 
     _screen: Screen | None = None
-    _screening_pays = True
 
     @property
     def scales(self) -> Tensor | None:
@@ -44,9 +41,6 @@ class Neighbours(Detector):
         if not (kept and kept.bank is self.bank and kept.scales is self.scales):
             kept = self._screen = Screen(self.bank, self.scales)
         return kept
-
-    def stop_screening(self) -> None:
-        self._screen, self._screening_pays = None, False
 
     def confidence(self, largest: Tensor, logits: Tensor) -> Tensor:
         """The score (N,), from the k largest similarities (N, k) in any order."""
@@ -66,8 +60,7 @@ class Neighbours(Detector):
 def search(detectors: Sequence[Neighbours], logits: Tensor, features: Tensor) -> Tensor:
     """Scores (N, len(detectors)) of detectors with the same bank, which share its products."""
     queries, most = unit(features), max(len(each.ranks) for each in detectors)
-    pays = all(each._screening_pays for each in detectors)
-    find = _screened if pays and is_worth_screening(detectors[0].bank, queries, most) else _in_tiles
+    find = _screened if is_worth_screening(detectors[0].bank, queries, most) else _in_tiles
     pairs = zip(detectors, find(detectors, queries), strict=True)
     return torch.stack([each.confidence(to_float64(found), logits) for each, found in pairs], 1)
 
@@ -80,9 +73,6 @@ def _screened(detectors: Sequence[Neighbours], queries: Tensor) -> list[Tensor]:
             searches[id(each.scales)] = each.screen().largest(queries, len(each.ranks))
     found = [searches[id(each.scales)][0][:, : len(each.ranks)].clone() for each in detectors]
     unproved = ~torch.stack([proved for _, proved in searches.values()]).all(0)
-    if unproved.float().mean() > MOST_UNPROVED:
-        for each in detectors:
-            each.stop_screening()
     if unproved.any():
         for values, exact in zip(found, _in_tiles(detectors, queries[unproved]), strict=True):
             values[unproved] = exact
